@@ -248,7 +248,7 @@ def test_a_job_that_has_a_node_alone_counts_for_all_its_memory(core):
     assert core.reason(second).held == 16 * GIB
 
 
-def wait_beside_streams(core, streams, **wide):
+def wait_beside_streams(core, streams, cpus=4, **wide):
     """How many small jobs end before a wide one starts, while each of these people always has some waiting."""
     for ended in range(200):
         waiting = Counter(job.record.owner for job in core.cluster.jobs.values() if not job.slots)
@@ -256,7 +256,7 @@ def wait_beside_streams(core, streams, **wide):
             for _ in range(4 - waiting[owner]):
                 core.submit(owner=owner, time_s=1_000, **options)
         if ended == 5:
-            job = core.submit(cpus=4, time_s=1_000, **wide)
+            job = core.submit(cpus=cpus, time_s=1_000, **wide)
         if ended > 5 and job in core.running():
             return ended - 5
         core.finish(core.running()[0], 100)
@@ -304,3 +304,47 @@ def test_borrowed_cpus_count_in_the_queue_that_uses_them(core):
     inner = core.submit(4, queue="long", parent=slot)
     core.wait(slot, inner)
     assert core.running().count(inner) == 2
+
+
+def test_a_job_that_has_a_node_alone_counts_for_all_its_gpus(core):
+    for name in ("g1", "g2"):
+        core.join(name, gpus=(16,) * 4)
+    alone = Constraints(exclusive=True, nodes=("g*",))
+    core.set_user("eve", limits=Limits(max_gpus=3))
+    with pytest.raises(RefusedError, match="eve may have 3 GPUs, and the job needs 4"):
+        core.submit(owner="eve", gpus=1, constraints=alone)
+    core.set_user("ada", limits=Limits(max_gpus=4))
+    first = core.submit(gpus=1, constraints=alone)
+    second = core.submit(constraints=alone)
+    third = core.submit(gpus=1)
+    assert core.running() == [first]
+    assert str(core.reason(second)) == "ada may have 4 GPUs, has 4, and needs 4 more"
+    assert core.reason(third).held == 4
+    without_gpus = core.submit(owner="eve", constraints=Constraints(exclusive=True))
+    assert core.running() == [first, without_gpus]
+
+
+def test_a_job_is_refused_if_each_whole_node_passes_another_limit(core):
+    core.join("g1", cpus=2, gpus=(16, 16))
+    core.set_user("ada", limits=Limits(max_cpus=2, max_gpus=1))
+    with pytest.raises(RefusedError, match="ada may have 1 GPU, and the job needs 2"):
+        core.submit(constraints=Constraints(exclusive=True))
+
+
+@pytest.mark.parametrize("limits", [Limits(max_gpus=2), Limits(max_memory_bytes=16 * GIB)])
+def test_what_a_waiting_task_leaves_unused_of_a_whole_node_keeps_no_job_of_its_own_back(core, limits):
+    core.join(cpus=4, memory_bytes=16 * GIB, gpus=(16, 16))
+    core.set_user("ada", limits=limits)
+    outer = core.submit(constraints=Constraints(exclusive=True))
+    [slot] = core.slots(outer)
+    inner = core.submit(gpus=1, memory_bytes=GIB, parent=slot)
+    core.wait(slot, inner)
+    assert core.running() == [outer, inner]
+
+
+@pytest.mark.parametrize("owner", ["ada", "bob"])
+def test_small_jobs_do_not_keep_one_that_wants_a_node_alone_from_a_limit(core, shared, owner):
+    core.join("n2", cpus=4, memory_bytes=16 * GIB)
+    shared(max_cpus=4)
+    alone = {"cpus": 1, "constraints": Constraints(exclusive=True)}
+    assert wait_beside_streams(core, {owner: {"project": "moon"}}, project="moon", **alone) < 15

@@ -26,7 +26,9 @@ def _of_limits(cluster: Cluster, job: LiveJob, lending: list[LiveSlot]) -> Itera
     """Only on GPUs and memory, as the other limits leave waiting tasks out."""
     held = Holdings(cluster)
     for slot in cluster.slots.values():
-        if slot not in lending and slot.role is not SlotRole.SETUP:
+        if slot in lending:
+            held.imagine_shared(slot)
+        elif slot.role is not SlotRole.SETUP:
             held.imagine(slot.job, slot.record.queue, slot.counted, -1)
     for _, over in limit_checks.over_limits(held, job, capacity.least_allocation(job.groups.next.request)):
         if over.what == "gpus" and over.held:

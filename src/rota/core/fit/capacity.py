@@ -136,18 +136,27 @@ def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
         whole = sum(not gpu.is_mig for gpu in usable)
         request = replace(request, gpus=whole or min(len(usable), 1))
     gpus = _choose_gpus(node, taken, request) if request.wants_gpus else []
-    return Allocation(
-        cpus=node.record.cpus if exclusive else request.cpus,
+    allocation = Allocation(
+        cpus=request.cpus,
         memory_bytes=request.memory_bytes or 0,
         gpu_devices=tuple(gpu.id for gpu in gpus),
         gpu_shares=_needed_parts(gpus[0], request) if gpus else 0,
-        exclusive=exclusive,
         preemptible=request.preemptible,
         doublings=needs.doublings if isinstance(needs, TaskGroup) else 0,
         node_rank=0 if request.nodes else None,
         disk_bytes=request.disk_bytes or 0,
         interactive=needs.interactive,
-        node_bytes=node.record.memory_bytes if exclusive else 0,
+    )
+    return with_whole_node(allocation, node.record) if exclusive else allocation
+
+
+def with_whole_node(allocation: Allocation, node: Node) -> Allocation:
+    return replace(
+        allocation,
+        cpus=node.cpus,
+        exclusive=True,
+        node_bytes=node.memory_bytes,
+        unused_gpu_parts=len(node.info.gpus) * WHOLE - allocation.gpu_parts,
     )
 
 
@@ -157,6 +166,11 @@ def least_allocation(request: Resources) -> Allocation:
     if request.wants_gpus:
         each = replace(each, gpu_devices=("",), gpu_shares=max(_parts_of(request.gpus or 0), 1))
     return on_all_nodes(each, request)
+
+
+def whole_nodes(node: Node, request: Resources) -> Allocation:
+    """What an exclusive task takes, if all its nodes are like this one."""
+    return on_all_nodes(with_whole_node(Allocation(0, preemptible=request.preemptible), node), request)
 
 
 def on_all_nodes(each: Allocation, request: Resources) -> Allocation:
@@ -169,6 +183,7 @@ def on_all_nodes(each: Allocation, request: Resources) -> Allocation:
         memory_bytes=nodes * each.memory_bytes,
         node_bytes=nodes * each.node_bytes,
         gpu_shares=nodes * each.gpu_shares,
+        unused_gpu_parts=nodes * each.unused_gpu_parts,
     )
 
 

@@ -1,5 +1,7 @@
 """What users, projects and queues hold: as it is, or as a pass or the autoscaler imagines it."""
 
+from msgspec.structs import replace
+
 from rota.core.state.cluster import Cluster
 from rota.core.state.holders import Holder
 from rota.core.state.live import LiveJob, LiveSlot
@@ -32,6 +34,13 @@ class Holdings:
         """So many more for this slot."""
         self.imagine(slot.job, slot.record.queue, Allocation(cpus), 1)
         self.imagine(slot.job, slot.record.queue, Allocation(0), -1)
+
+    def imagine_shared(self, slot: LiveSlot) -> None:
+        """If it has its node alone, it counts only for the memory and the GPUs that it has itself."""
+        if slot.counted.exclusive:
+            own = replace(slot.counted, node_bytes=0, unused_gpu_parts=0)
+            self.imagine(slot.job, slot.record.queue, own, 1)
+            self.imagine(slot.job, slot.record.queue, slot.counted, -1)
 
     def note_grant(self, job: LiveJob, queue: str, allocation: Allocation) -> None:
         """The truth has it already."""

@@ -5,6 +5,7 @@ project, and everyone in its queue. A task that books no memory counts for what 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -103,6 +104,18 @@ def allows(held: Holdings, job: LiveJob, more: Allocation) -> bool:
     return not limits or not any(use.is_over for use in _uses(held, job, limits, more))
 
 
+def allows_together(held: Holdings, scope: Scope, slots: dict[LiveJob, Allocation]) -> bool:
+    """One more slot for each of these jobs, by the limits of one scope."""
+    needed = Counter[Limited]()
+    for job, more in slots.items():
+        limits = {each: own for each, own in scopes_of(held.cluster, job).items() if each == scope}
+        for use in _uses(held, job, limits, more):
+            needed[use.what] += use.needed
+            if use._replace(needed=needed[use.what]).is_over:
+                return False
+    return True
+
+
 def over_limits(held: Holdings, job: LiveJob, more: Allocation) -> list[tuple[Scope, OverLimit]]:
     """The limits that one more slot would pass."""
     uses = _uses(held, job, scopes_of(held.cluster, job), more)
@@ -172,8 +185,8 @@ def _of_scope(scope: Scope, limits: Limits, held: list[_Held], job: int, more: A
     if limits.max_memory_bytes is not None and (more_bytes := max(more.memory_bytes, more.node_bytes)):
         memory_bytes = sum(whole.limited_bytes - exempt.limited_bytes for whole, exempt in held)
         yield _Use(scope, "memory_bytes", limits.max_memory_bytes, memory_bytes, more_bytes)
-    if limits.max_gpus is not None and more.gpu_parts:
-        gpu_parts = sum(whole.gpu_parts - exempt.gpu_parts for whole, exempt in held)
-        yield _Use(scope, "gpus", limits.max_gpus, gpu_parts, more.gpu_parts, WHOLE)
+    if limits.max_gpus is not None and (more_parts := more.gpu_parts + more.unused_gpu_parts):
+        gpu_parts = sum(whole.limited_gpu_parts - exempt.limited_gpu_parts for whole, exempt in held)
+        yield _Use(scope, "gpus", limits.max_gpus, gpu_parts, more_parts, WHOLE)
     if limits.max_jobs is not None and not any(each.has(job) for each in held):
         yield _Use(scope, "jobs", limits.max_jobs, sum(each.count_jobs() for each in held), 1)

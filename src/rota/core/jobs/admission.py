@@ -16,7 +16,7 @@ from rota.core.state.totals import NOTHING
 from rota.errors import DirectoryNeededError, RefusedError, UsageError
 from rota.model import reasons
 from rota.model.cluster import containers
-from rota.model.cluster.nodes import WHOLE, Node
+from rota.model.cluster.nodes import Node
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import JobPolicy, Resources
@@ -305,14 +305,13 @@ def _hint_to_fit(largest: Node, policy: JobPolicy) -> str:
 
 
 def _check_whole_node(cluster: Cluster, owner: str, nodes: list[Node], policy: JobPolicy) -> None:
-    count = policy.request.node_count
-    whole = replace(capacity.least_allocation(policy.request), cpus=count * min(node.cpus for node in nodes))
-    whole = replace(whole, node_bytes=count * min(node.memory_bytes for node in nodes))
-    gpus = count * min(len(node.info.gpus) for node in nodes)
-    if policy.constraints.every_gpu and gpus:
-        whole = replace(whole, gpu_devices=("",) * gpus, gpu_shares=WHOLE)
-    if limit := limit_checks.never_allowed(cluster, _user(cluster, owner), policy, whole):
-        raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive, or Slurm's --mem=0")
+    user = _user(cluster, owner)
+    passed = [
+        limit_checks.never_allowed(cluster, user, policy, capacity.whole_nodes(node, policy.request))
+        for node in sorted(nodes, key=lambda node: (node.cpus, node.memory_bytes, len(node.info.gpus)))
+    ]
+    if all(passed):
+        raise RefusedError(f"{passed[0]}, for the smallest node", "leave out --exclusive, or Slurm's --mem=0")
 
 
 def _needs(request: Resources) -> list[_Need]:

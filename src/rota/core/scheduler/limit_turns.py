@@ -41,16 +41,32 @@ def find_firsts(plan: Plan, order: Ordering, waiting: Iterable[LiveJob]) -> dict
 
 
 def _waits_in(plan: Plan, job: LiveJob) -> Iterator[tuple[Scope, AtLimit]]:
-    over = limit_checks.over_limits(plan.held, job, _least(job))
+    needs = _whole_nodes(plan, job) if job.groups.next.constraints.exclusive else _least(job)
+    if not needs:
+        return
+    over = limit_checks.over_limits(plan.held, job, needs)
     if not (over or job in plan.group.were_first) or is_never_allowed(plan.cluster, job):
         return
     own = [(scope, limit) for scope, limit in over if scope.holder is job.user]
     if not own and not _has_nodes(plan, job):  # others wait only for a job that nothing else keeps back
         return
     for scope, _ in own or over:
-        yield scope, AtLimit(job, all(limit.what == "gpus" for other, limit in over if other == scope))
+        yield scope, AtLimit(job, needs, all(limit.what == "gpus" for other, limit in over if other == scope))
     for scope in () if over else limit_checks.scopes_of(plan.cluster, job):
-        yield scope, AtLimit(job, only_on_gpus=False, fits=True)
+        yield scope, AtLimit(job, needs, only_on_gpus=False, fits=True)
+
+
+def _whole_nodes(plan: Plan, job: LiveJob) -> Allocation | None:
+    """Of the sizes that an exclusive job could have, the one that passes the fewest limits just now."""
+    suited = (node.record for node in plan.nodes if feasibility.suits(node, job, plan.now.wall))
+    sizes = dict.fromkeys(capacity.whole_nodes(node, job.groups.next.request) for node in suited)
+    policy = job.record.policy
+    allowed = (size for size in sizes if not limit_checks.never_allowed(plan.cluster, job.user, policy, size))
+    return min(
+        allowed,
+        key=lambda size: (len(limit_checks.over_limits(plan.held, job, size)), size.cpus),
+        default=None,
+    )
 
 
 def _has_nodes(plan: Plan, job: LiveJob) -> bool:
@@ -76,16 +92,12 @@ def rivals(held: Holdings, job: LiveJob) -> Iterator[tuple[Scope, AtLimit]]:
             if not (first and first.competes_with(job) and first.job.can_start and not first.job.slots):
                 continue
             is_in_line = group is own_group or first.job.record.id < job.record.id
-            if is_in_line and (not first.fits or _crowds_out(held, job, scope, first.job)):
+            if is_in_line and (not first.fits or _crowds_out(held, job, scope, first)):
                 yield scope, first
 
 
-def _crowds_out(held: Holdings, job: LiveJob, scope: Scope, first: LiveJob) -> bool:
-    queue = job.record.policy.queue
-    held.imagine(job, queue, _least(job), 1)
-    over = limit_checks.over_limits(held, first, _least(first))
-    held.imagine(job, queue, _least(job), -1)
-    return any(each == scope for each, _ in over)
+def _crowds_out(held: Holdings, job: LiveJob, scope: Scope, first: AtLimit) -> bool:
+    return not limit_checks.allows_together(held, scope, {first.job: first.needs, job: _least(job)})
 
 
 def holds_back(plan: Plan, order: Ordering, job: LiveJob) -> bool:

@@ -20,6 +20,11 @@ class Tally:
     interactive: "Tally | None" = None  # and the same
     disk_bytes: int = 0
     limited_bytes: int = 0  # the memory that limits count
+    unused_gpu_parts: int = 0  # of the nodes that slots have alone
+
+    @property
+    def limited_gpu_parts(self) -> int:
+        return self.gpu_parts + self.unused_gpu_parts
 
     def add(self, job: int, allocation: Allocation, count: int = 1) -> None:
         """Count so many more slots of the job. A negative count takes them out."""
@@ -30,6 +35,7 @@ class Tally:
         self.cost += count * allocation.cost
         if allocation.exclusive:
             self.exclusive += count
+            self.unused_gpu_parts += count * allocation.unused_gpu_parts
         for gpu in allocation.gpu_devices:
             parts = count * allocation.gpu_shares
             self.gpu_parts += parts
@@ -62,6 +68,7 @@ class Tally:
             self.interactive and self.interactive.copy(),
             self.disk_bytes,
             self.limited_bytes,
+            self.unused_gpu_parts,
         )
 
 

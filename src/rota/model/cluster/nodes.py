@@ -241,6 +241,7 @@ class Allocation(
     disk_bytes: int = 0
     interactive: bool = False
     node_bytes: int = 0  # of one that has its node alone, which limits count whatever it has booked
+    unused_gpu_parts: int = 0  # of such a one's node, which limits count too
 
     @property
     def gpu_parts(self) -> int:

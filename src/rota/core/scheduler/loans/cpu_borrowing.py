@@ -172,6 +172,7 @@ class Borrowing:
                 cpus = len(cpu_loans.spare(slot, cluster.spare))
                 unused = Allocation(cpus, preemptible=slot.record.allocation.preemptible)
                 working.imagine(slot.job, slot.record.queue, unused, -1)
+                working.imagine_shared(slot)
         for node in {slot.node for slot in cluster.waiting.values()}:
             for first, *_, last in (keys for keys in node.holders.values() if len(keys) > 1):
                 _count_for_borrower(working, node.slots[first], node.slots[last])

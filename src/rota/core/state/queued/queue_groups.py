@@ -13,6 +13,7 @@ from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.class_families import Family
 from rota.core.state.queued.queues import Jobs, LiveQueue
 from rota.core.state.totals import Tally
+from rota.model.cluster.nodes import Allocation
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +29,7 @@ class AtLimit(NamedTuple):
     """The first job that waits in a scope of limits."""
 
     job: LiveJob
+    needs: Allocation  # for one task, as limits count it
     only_on_gpus: bool
     fits: bool = False  # the limits, so that it waits for nodes
 
