@@ -66,13 +66,20 @@ def parse_key(name: str) -> bytes:
     return bytes([ord(match[1]) - 64])
 
 
-def attend(connection: Connection, job: int, key: str = DETACH_KEY, *, cancel_if_interrupted: bool) -> bool:
+def attend(
+    connection: Connection,
+    job: int,
+    key: str = DETACH_KEY,
+    *,
+    cancel_if_interrupted: bool,
+    even_if_started: bool = False,
+) -> bool:
     """Says whether the job has finished. If not, the user has been told how to return to it."""
     session = _Session(connection, job, key)
     try:
         parting = session.run()
     except KeyboardInterrupt:
-        cancels = cancel_if_interrupted and not session.has_started
+        cancels = cancel_if_interrupted and (even_if_started or not session.has_started)
         tell(interrupts.cancel(connection, job) if cancels else interrupts.leave(str(job)))
         raise SystemExit(128 + signal.SIGINT) from None
     except UnreachableError as error:

@@ -1,7 +1,7 @@
 """`qrsh`: a shell on a node, or one command there."""
 
 from rota.client.terminal import interactive
-from rota.compat.shims import submitting
+from rota.compat.shims import attending, submitting
 from rota.compat.shims.gridengine import qsub
 from rota.directives import gridengine
 from rota.directives.options import Option, Said, flag, idle, refused, yes_or_no
@@ -28,4 +28,4 @@ def run(words: list[str]) -> int:
         command = [typed.get("shell", "/bin/sh"), "-c", " ".join(rest)]
     made, said = submitting.draft(Dialect.GRID_ENGINE, typed, command)
     made.change_policy(again_on=None, hold_on=None)
-    return submitting.attend(made, terminal=said.get("terminal", not rest))
+    return attending.attend(made, terminal=said.get("terminal", not rest))

@@ -7,7 +7,7 @@ import time
 from rota.client.api.client import Client
 from rota.client.notices import tell
 from rota.client.terminal import interactive
-from rota.compat.shims import submitting
+from rota.compat.shims import attending, submitting
 from rota.directives import slurm
 from rota.directives.options import Said, Table, idle, refused
 from rota.model.jobs.dialects import Dialect
@@ -43,7 +43,7 @@ def run(words: list[str]) -> int:
     typed.values.setdefault("name", "interactive")
     typed.values.setdefault("rerun", False)
     made, said = submitting.draft(Dialect.SLURM, typed, command or [interactive.own_shell()])
-    return submitting.attend(
+    return attending.attend(
         made,
         terminal=os.isatty(0) and (not command or os.isatty(1)),
         once_sent=None if "quiet" in said else _announce,

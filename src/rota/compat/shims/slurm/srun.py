@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rota.client.submit.drafts import Draft
-from rota.compat.shims import submitting
+from rota.compat.shims import attending, submitting
 from rota.compat.shims.slurm import srun_options
 from rota.directives.options import Said
 from rota.errors import UsageError
@@ -33,4 +33,4 @@ def run(words: list[str]) -> int:
         )
     else:  # the job's command is a step, which takes its size from the job
         made.change_command(argv=("srun", *_of_step(made, said), "--", *command))
-    return submitting.attend(made, terminal="terminal" in said)
+    return attending.attend(made, terminal="terminal" in said)
