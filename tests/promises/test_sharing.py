@@ -103,6 +103,20 @@ def test_calls_with_large_values_and_nested_jobs_run_as_their_owner(shared):
     assert f"call {job}.1 belongs to bob, so its result cannot be an input" in said
 
 
+def test_a_task_without_mem_cannot_keep_others_out_from_beyond_its_owners_limit(shared):
+    shared.client.set_user("ada", max_mem="50M")
+    try:
+        hog = "import time; hoard = b'x' * (100 << 20); time.sleep(600)"
+        hers = shared.by("ada", "submit", "--node", "n1", "--", sys.executable, "-c", hog).stdout.strip()
+        until(lambda: shared.node("n1").memory_used_bytes >= 100 << 20)
+        rest_mib = (shared.node("n1").memory_bytes >> 20) - 60
+        shared.by("bob", "run", "--node", "n1", "--mem", f"{rest_mib}M", "--", "true")
+        [failure] = shared.client.wait(hers, timeout=60).failures
+        assert failure.message.startswith("out of memory: ada may have 50M of memory and had 1")
+    finally:
+        shared.client.set_user("ada", max_mem="none")
+
+
 def test_a_system_account_is_refused_by_every_node_and_told_why(shared):
     assert "--allow-account" in shared.by("printer", "run", "--", "true", status=1).stderr
 

@@ -16,7 +16,7 @@ from rota.core.jobs import (
     retries,
     setup_slots,
 )
-from rota.core.nodes import maintenance, membership, quarantine
+from rota.core.nodes import maintenance, membership, memory_limits, quarantine
 from rota.core.scheduler import batching, exclusive_queues, placement
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -94,6 +94,8 @@ def _schedule(cluster: Cluster, now: Now) -> None:
     if cluster.is_pass_due:
         setup_slots.keep(cluster, now)
         placement.place(cluster, now)
+        if cluster.overgrown:
+            memory_limits.enforce(cluster)
     for job in list(cluster.touched_jobs.values()):
         batching.feed_ahead(cluster, job, now)
 

@@ -131,14 +131,14 @@ def never_allowed(cluster: Cluster, user: LiveUser, policy: JobPolicy, more: All
     return None
 
 
-def is_beyond_memory(cluster: Cluster, job: LiveJob) -> bool:
-    """Whether tasks have grown beyond a limit that is on the job."""
+def beyond_memory(cluster: Cluster, job: LiveJob) -> list[tuple[Scope, OverLimit]]:
+    """The limits on the job that tasks have grown beyond."""
     if not (limits := scopes_of(cluster, job)):
-        return False
+        return []
     uses = _uses(
         Holdings(cluster), job, limits, Allocation(0, preemptible=job.groups.next.request.preemptible)
     )
-    return any(use.what == "memory_bytes" and use.held > use.limit for use in uses)
+    return [(use.scope, use.reason) for use in uses if use.what == "memory_bytes" and use.held > use.limit]
 
 
 def memory_left_bytes(held: Holdings, job: LiveJob) -> list[int]:

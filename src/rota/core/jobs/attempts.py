@@ -21,6 +21,8 @@ from rota.core.wide import attempts as wide_attempts
 from rota.model.events import AttemptsEnded
 from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage
+from rota.model.reasons import OverLimit
+from rota.model.units import format_size
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
 # These say nothing of a task's length.
@@ -347,6 +349,8 @@ def _requeued(cluster: Cluster, slot: LiveSlot, tasks: range, ending: Ending, us
     attempt = was.attempts + 1
     slot.job.tasks.set(tasks.start, tasks.stop, was.off_slot(Phase.READY, attempts=attempt))
     detail = f"it was requeued after {ending.kind}" if ending.cause is Cause.EXIT_CODE else "it was requeued"
+    if slot.stopped_by:
+        detail += f": {_outgrown(slot.stopped_by)}"
     ending = replace(ending, cause=Cause.CANCELLED, detail=detail)
     cluster.events.append(
         AttemptsEnded(
@@ -362,11 +366,18 @@ def _requeued(cluster: Cluster, slot: LiveSlot, tasks: range, ending: Ending, us
     )
 
 
+def _outgrown(limit: OverLimit) -> str:
+    had = format_size(int(limit.held))
+    return f"{limit.rule} and had {had}, which kept others waiting; book what it needs with --mem"
+
+
 def _failed(cluster: Cluster, slot: LiveSlot, report: TasksEnded, ending: Ending, now: Now) -> None:
     """The report is of one task."""
     job = slot.job
     task = report.first
     [usage] = report.usage
+    if slot.stopped_by and ending.cause is Cause.OUT_OF_MEMORY:
+        ending = replace(ending, detail=_outgrown(slot.stopped_by))
     ending = machine_ends.judged(slot, task, ending, usage, now)
     state = retries.after_failure(cluster, slot, job.tasks[task], ending)
     if ending.node_ends:

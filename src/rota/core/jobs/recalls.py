@@ -43,6 +43,8 @@ def repeat(cluster: Cluster, slot: LiveSlot) -> None:
                 recall_batch(cluster, slot, batch, tasks, reason)
             elif first in job.record.requeued:
                 recall_batch(cluster, slot, batch, tasks[:1], StopReason.REQUEUED)
+            elif slot.stopped_by:
+                recall_batch(cluster, slot, batch, tasks, StopReason.OUT_OF_MEMORY)
             elif slot.record.preempted_for:
                 recall_batch(cluster, slot, batch, tasks, StopReason.PREEMPTED)
             elif Drain.NOW in drains:

@@ -7,14 +7,18 @@ that is too large for what is free waits, and is not stopped task by task. None 
 
 from collections.abc import Mapping
 
-from rota.core.fit import capacity
+from rota.core.fit import capacity, limit_checks
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.jobs.tasks import Cause
 
 
 def report(cluster: Cluster, node: LiveNode, used_bytes: Mapping[int, int]) -> None:
+    grown = [slot for key, slot in node.slots.items() if used_bytes.get(key, 0) > slot.peak_bytes]
     cluster.set_used_memory(node, used_bytes)
+    for slot in grown:
+        if slot.batches and limit_checks.beyond_memory(cluster, slot.job):
+            cluster.note_overgrown(slot)
     if capacity.free_bytes(node, node.taken) < 0:
         for slot in node.slots.values():
             if not slot.batches:  # it must give way before a task has to

@@ -155,7 +155,7 @@ def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     lasted_s = now.monotonic - slot.turn_since
     if slot.news != cluster.news and lasted_s >= _LEAST_TURN_S:
         return True
-    if not slot.record.allocation.memory_bytes and limit_checks.is_beyond_memory(cluster, slot.job):
+    if not slot.record.allocation.memory_bytes and limit_checks.beyond_memory(cluster, slot.job):
         return True
     group = cluster.group_of(slot.record.queue)
     own_classes = 1 if slot.job.scheduling_class else 0

@@ -178,6 +178,9 @@ class Cluster(Rules):
         if node.taken.memory_bytes != was_bytes and (frees_a_limit or not is_full):
             self._is_pass_due = True
 
+    def note_overgrown(self, slot: LiveSlot) -> None:
+        self.overgrown[slot.record.id] = slot
+
     # Slots
 
     def open_slot(self, job: LiveJob, node: LiveNode, allocation: Allocation, now: Now) -> LiveSlot:
@@ -282,6 +285,7 @@ class Cluster(Rules):
         else:
             del self.spare[key], slot.job.slots_like(slot)[key]
         self.preemptible.pop(key, None)
+        self.overgrown.pop(key, None)
         self._charge(slot, -1, now)
         self._file_waits(slot, frozenset())
         if slot.node.holders:

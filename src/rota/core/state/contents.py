@@ -41,6 +41,7 @@ class Contents(Accounting):
     kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is
     spare: dict[int, LiveSlot] = field(default_factory=dict)  # those with no batch, other than setup slots
     preemptible: dict[int, LiveSlot] = field(default_factory=dict)
+    overgrown: dict[int, LiveSlot] = field(default_factory=dict)  # beyond a limit on memory
     dependents: dict[int | TaskId, list[int]] = field(default_factory=dict)  # jobs, by what they run after
     descendants: dict[int, set[int]] = field(default_factory=dict)  # jobs, by each slot among their ancestors
     waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those whose task awaits any job

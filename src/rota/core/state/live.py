@@ -23,6 +23,7 @@ from rota.model.cluster.nodes import WHOLE, Allocation, Cpu, Node, Slot, SlotRol
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.tasks import Phase, TaskId
+from rota.model.reasons import OverLimit
 
 # A task that books no memory is taken to need at least this much, or this part of one CPU's share if that is less.
 _LEAST_BYTES = 128 << 20
@@ -145,6 +146,7 @@ class LiveSlot:
     used_bytes: int | None = None  # of memory, if that is known to be more than it has booked
     peak_bytes: int = 0  # the most of that, since a task last ended
     expected_bytes: int = 0  # its job's, at that time
+    stopped_by: OverLimit | None = None  # the limit on memory that its task is being stopped for
     awaits: frozenset[int] = frozenset()  # the jobs that its task waits for
     leader: "LiveSlot | None" = None  # of a member, until their attempt has ended
     members: tuple["LiveSlot", ...] = ()  # of a leader, those on which its attempt has not ended
