@@ -63,6 +63,27 @@ def test_there_is_no_estimate_behind_a_task_of_unknown_length(core):
     assert core.why(core.submit()).estimated_start is None
 
 
+def test_an_owners_quick_jobs_promise_no_early_start_behind_their_long_ones(core):
+    core.finish(core.submit(), after_s=0.1)
+    for _ in range(2):
+        core.submit(cpus=4, time_s=3_600)
+    assert core.why(core.submit()).estimated_start == core.now.wall + 7_200
+
+
+@pytest.mark.parametrize(("begins_in_s", "starts_in_s"), [(50, 200), (500, 500)])
+def test_a_job_with_a_begin_time_starts_then_or_after_the_work_that_is_there(core, begins_in_s, starts_in_s):
+    core.submit(cpus=4, time_s=100)
+    job = core.submit(begin_at=core.now.wall + begins_in_s)
+    core.submit(cpus=4, time_s=100)
+    core.submit(cpus=4, time_s=100, begin_at=core.now.wall + 9_000)
+    assert core.why(job).estimated_start == core.now.wall + starts_in_s
+
+
+def test_a_begin_time_gives_no_estimate_to_a_job_that_waits_for_another_too(core):
+    job = core.submit(begin_at=core.now.wall + 50, after=(After(core.submit()),))
+    assert core.why(job).estimated_start is None
+
+
 def test_the_advice_names_changes_that_would_start_it(core):
     core.join("n2", cpus=4, memory_bytes=16 << 30)
     core.set_queue("spare")

@@ -214,11 +214,19 @@ def test_the_estimate_lets_a_job_pass_one_that_will_be_too_late_unless_it_is_too
     assert core.why(core.submit(time_s=time_s)).estimated_start == core.now.wall + starts_in_s
 
 
-def test_why_gives_the_reason_of_a_node_that_is_switched_off(core):
+def test_the_estimate_of_a_job_that_begins_in_a_window_is_its_end(core):
     core.join()
-    plan(core, 0, reason="new disks")
+    window = plan(core, HOUR)
+    job = core.submit(time_s=MINUTE, begin_at=window.starts_at + MINUTE)
+    assert core.why(job).estimated_start == window.ends_at
+
+
+def test_why_gives_the_reason_and_the_return_of_a_node_that_is_switched_off(core):
+    core.join()
+    window = plan(core, 0, reason="new disks")
     core.silence()
     job = core.submit()
+    assert core.why(job).estimated_start == window.ends_at
     assert str(core.reason(job)) == "n1 is not connected, and is in maintenance for another 1h (new disks)"
 
 

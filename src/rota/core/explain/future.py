@@ -70,6 +70,11 @@ class Future:
                 end = _End(self.at + task_s, next(self._numbers), node, job.record.id, allocation)
                 heapq.heappush(self._ends, end)
 
+    def wait_until(self, at: float) -> None:
+        while self._ends and self._ends[0].at <= at:
+            self.advance()
+        self.at = max(at, self.at)
+
     def advance(self) -> bool:
         """To the next end, if any is known."""
         if not self._ends:

@@ -5,6 +5,7 @@ the running ones are expected to have ended. A job at its `max_running` is taken
 A task that misses the last start before a maintenance window waits for its end, and lets shorter ones pass.
 """
 
+import dataclasses
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -43,12 +44,15 @@ def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
     order = Ordering(plan, plan.group.oldest(cluster.jobs))
     ahead = []
     start_at = None
-    if job.can_start:
-        starts = {node: windows.next_start(node, job, now.wall) for node in plan.nodes}
+    if job.can_start or _is_only_early(job):
+        earliest = max(job.record.policy.begin_at or 0, now.wall)
+        nodes = [*plan.nodes, *_back_after_windows(plan)]
+        starts = {node: windows.next_start(node, job, earliest) for node in nodes}
         starts = {node: at for node, at in starts.items() if feasibility.suits(node, job, at)}
-        ahead = _ahead(plan, order, job, starts)
+        before = _ahead(plan, order, job, starts)
+        ahead = [] if job.is_early else before  # it has no place in line yet
         if not any(isinstance(reason, reasons.OfLimits) for reason in found):
-            start_at = _start_at(plan, job, list(starts), ahead)
+            start_at = _start_at(plan, job, list(starts), before)
     shown = [
         Ahead(other.record.id, other.record.owner, other.record.name, _because(plan, order, other, job))
         for other in ahead[:_SHOWN_JOBS]
@@ -81,9 +85,23 @@ def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate
     return replace(of(cluster, job, now), state=state)
 
 
+def _is_only_early(job: LiveJob) -> bool:
+    record = job.record
+    waits_otherwise = record.held or record.waits_for or record.awaits_files
+    return job.is_early and not waits_otherwise and job.tasks.counts[Phase.READY] > 0
+
+
+def _back_after_windows(plan: Plan) -> Iterator[LiveNode]:
+    """Those that are switched off for a maintenance window, as they will be then."""
+    for node in plan.cluster.nodes.values():
+        is_off = not (node.connected or node.slots) and node.record.queue in plan.group.queues
+        if is_off and windows.is_under_way(node.record, plan.now.wall):
+            yield dataclasses.replace(node, connected=True)
+
+
 def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: dict[LiveNode, float]) -> list[LiveJob]:
     """The jobs whose turn comes first as things stand, and that could take one of these nodes at its time."""
-    rivals = [job]
+    rivals = [] if job.is_early else [job]  # before its begin time, all others come first
     for family in plan.group.families:
         heads = (head for head in _heads(plan, order, family) if _could_take_any(plan, head, nodes))
         for head in islice(heads, MAX_JOBS_AHEAD):
@@ -176,6 +194,7 @@ def _named(holder: fair_share.Sharer) -> str:
 def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJob]) -> float | None:
     """None if it rests on a task whose length nobody knows, or if too many are ahead."""
     wall = plan.now.wall
+    begin_at = job.record.policy.begin_at or 0
     capped = set(filter(_is_at_its_cap, ahead))
     ahead = [other for other in ahead if other not in capped]
     if len(capped) + sum(other.tasks.counts[Phase.READY] for other in ahead) >= _FORESEEN_TASKS:
@@ -197,10 +216,12 @@ def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJ
             while future.is_too_late(line[0]):
                 passed.append(line.popleft())
         each = line[0]
-        if chosen := future.places(each):
+        if each is job and future.at < begin_at:
+            future.wait_until(begin_at)
+        elif chosen := future.places(each):
             if each is job:
                 return future.at
-            future.start(line.popleft(), chosen, runtime_estimates.task_s(plan.cluster, each))
+            future.start(line.popleft(), chosen, runtime_estimates.cautious_task_s(plan.cluster, each))
         elif not future.advance():
             return None
 
@@ -208,7 +229,7 @@ def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJ
 def _end_of_all(plan: Plan, slot: LiveSlot) -> float | None:
     """When the slot will have run its share of its job's waiting tasks."""
     end = runtime_estimates.known_end(slot, plan.now.wall)
-    task_s = runtime_estimates.task_s(plan.cluster, slot.job)
+    task_s = runtime_estimates.cautious_task_s(plan.cluster, slot.job)
     if end is None or task_s is None:
         return None
     rounds = slot.job.tasks.counts[Phase.READY] // len(slot.job.busy)

@@ -42,6 +42,11 @@ def unproven_limit_s(job: LiveJob) -> float | None:
     return job.groups.next.request.time_s if job.typical_s is None else None
 
 
+def cautious_task_s(cluster: Cluster, job: LiveJob) -> float | None:
+    """Its limit, where `task_s` would rest only on its owner's other jobs."""
+    return unproven_limit_s(job) or task_s(cluster, job)
+
+
 def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float:
     """When the slot could be given up."""
     if not slot.batches or not slot.late:
@@ -63,10 +68,10 @@ def cautious_end(slot: LiveSlot, wall: float, reservation: Reservation | None) -
 
 
 def known_end(slot: LiveSlot, wall: float) -> float | None:
-    """Its `end_of`, unless that is a mere guess: for a task that has outrun its forecast, and has no limit."""
+    """Its `cautious_end`, unless that is a mere guess: for a task that has outrun its forecast, and has no limit."""
     has_outrun = slot.expected_s is None or wall >= slot.fed_at + slot.expected_s + _SLACK_S
     is_guess = slot.batches and slot.late and has_outrun and not _limit_s(slot)
-    return None if is_guess else end_of(slot, wall)
+    return None if is_guess else cautious_end(slot, wall, None)
 
 
 def remaining_s(job: LiveJob) -> float | None:
