@@ -6,6 +6,9 @@ import pytest
 from vm.machine import gated, hog
 
 SHARED = "export ROTA_HOME=/srv/rota;"
+# The journal also has the lines of earlier agents, those of other tests among them.
+HAS_JOINED = """journalctl _SYSTEMD_INVOCATION_ID=$(systemctl show -P InvocationID rota-agent) |
+    grep -q 'joined the cluster'"""
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +18,7 @@ def site(vm):
         rota agent --print-unit > rota-agent.service
         systemd-analyze verify rota-server.service rota-agent.service 2>&1 | (! grep rota)
         systemctl start rota-server rota-agent""")
-    vm.wait_for("journalctl -u rota-agent | grep -q 'joined the cluster'")
+    vm.wait_for(HAS_JOINED)
     yield vm
     vm.root(f"{SHARED} rota down --cancel; systemctl stop rota-agent rota-server; rm -r /srv/rota")
     vm.wait_for("! systemctl list-units | grep rota-tasks")
@@ -45,7 +48,7 @@ def test_restarts_stop_no_task_and_limits_hold_before_and_after(site):
     site.root(
         "systemctl set-property --runtime rota-agent CPUQuota=150%; systemctl restart rota-{agent,server}"
     )
-    site.wait_for("[ $(journalctl -u rota-agent | grep -c 'joined the cluster') -ge 2 ]")
+    site.wait_for(HAS_JOINED)
     assert site.root("systemctl show -P NRestarts rota-agent; systemctl is-active rota-agent") == "0\nactive"
     assert site.root(f"cat {cgroup}/memory.max") == memory
     [node] = site.json("ada", f"{SHARED} rota nodes")
