@@ -3,9 +3,8 @@
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from rota.client.api import interrupts
 from rota.client.api.client import Client
 from rota.client.notices import tell
 from rota.client.submit import script_directives, scripts
@@ -14,7 +13,6 @@ from rota.client.submit.lookups import Lookups
 from rota.directives.options import Said
 from rota.model.jobs.dialects import Dialect
 from rota.model.jobs.task_spec import Script
-from rota.model.jobs.tasks import Stream
 from rota.model.views import JobView
 
 
@@ -44,38 +42,6 @@ def check(made: Draft) -> None:
     from rota.client.submit import dry_runs
 
     dry_runs.check(Client(), made)
-
-
-def attend(made: Draft, *, terminal: bool, once_sent: Callable[[Client, JobView], None] | None = None) -> int:
-    """Run a job of one task as if it were a command here, and give its exit status."""
-    from rota.client.terminal import interactive, piping
-
-    client = Client()
-    script_directives.stream_output(made)
-    if terminal:
-        interactive.offer(made)
-        job = send(client, made)
-    else:
-        pass_input = piping.offer(made)
-        pass_input(client._connection, (job := send(client, made)).id)
-    try:
-        if once_sent:
-            once_sent(client, job)
-        if terminal and not interactive.attend(client._connection, job.id, cancel_if_interrupted=True):
-            return 0
-        for piece in client.logs(job, follow=True):
-            file = sys.stdout if piece.stream is Stream.STDOUT else sys.stderr
-            file.buffer.write(piece.data)
-            file.flush()
-    except KeyboardInterrupt:
-        tell(interrupts.cancel(client._connection, job.id))
-        raise
-    finished = client.show(job)
-    client._bring_back(finished)
-    for failure in finished.failures:
-        if failure.cause != "exit_code":
-            tell(f"job {job.id} failed: {failure.message}")
-    return max(exit_statuses(client, job).values())
 
 
 def exit_statuses(client: Client, job: JobView) -> dict[int, int]:
