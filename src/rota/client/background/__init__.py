@@ -1,4 +1,4 @@
-"""Keepers: processes that outlive the client for a job's sake, to hold its SSH hosts or renew its credential.
+"""Processes that outlive the client for a job's sake: to hold its SSH hosts, renew its credential or cancel it.
 
-Only the client imports it.
+Only the client and the stand-ins import it.
 """
