@@ -1,5 +1,11 @@
 import re
 import sys
+from datetime import datetime, timedelta
+
+import pytest
+
+from rota.compat.shims.slurm.accounting import moments
+from rota.errors import UsageError
 
 from support.clusters import gate, until
 
@@ -22,7 +28,9 @@ def test_accounts_are_the_projects_that_one_may_charge(fresh, sh):
     fresh.client.add_user("bob")
     fresh.client.add_project("open", max_cpus=8)
     fresh.client.add_project("ours", members=[me, "bob"], weight=2)
+    assert listed("sacctmgr -nP show user bob format=DefaultAccount") == ["ours"]  # his only one
     fresh.client.add_project("theirs", members=["bob"])
+    assert listed("sacctmgr -nP show user bob format=DefaultAccount") == []
     fresh.client.set_user(me, project="ours")
     assert listed(_OWN_ACCOUNTS.format(me)) == listed(_OWN_SHARES) == ["open", "ours"]
     assert listed(_OWN_ACCOUNTS.format("bob")) == ["open", "ours", "theirs"]
@@ -62,7 +70,7 @@ def test_seff_sacct_and_qacct_give_a_jobs_own_figures(cluster, sh):
     assert (long["ReqMem"], long["MaxRSS"], long["MaxPages"]) == ("0.50G", f"{peak_mb / 1024:.2f}G", "")
     assert long["AllocTRES"] == "billing=2,cpu=2,mem=0.50G,node=1"
 
-    record = dict(line.split(None, 1) for line in sh("qacct -j 'bus*' -P lab").splitlines()[1:])
+    record = dict(line.split(None, 1) for line in sh("qacct -j 'bus*' -P LAB").splitlines()[1:])
     assert (record["jobnumber"], record["slots"], record["failed"]) == (str(job.id), "2", "0")
     assert (record["cpu"], record["maxvmem"]) == (f"{attempt.cpu_s:.3f}s", f"{peak_mb:.3f}MB")
 
@@ -76,6 +84,11 @@ def test_qacct_has_a_record_for_each_attempt_that_has_ended(cluster, sh):
     assert "Efficiency not available for jobs in the RUNNING state" in sh(f"seff {job}_2")
     assert [line.split()[0] for line in sh("qacct -d 1 -P twice").splitlines()[::2]] == ["PROJECT", "twice"]
     assert len(sh("qacct -P twice -e 200101010000").splitlines()) == 2
+    earlier = f"{datetime.now() - timedelta(days=3):%Y%m%d%H%M}"
+    later = f"{datetime.now() + timedelta(days=3):%Y%m%d%H%M}"
+    for end in (f"-b {earlier}", f"-e {later}"):
+        assert "twice" not in sh(f"qacct -P twice {end} -d 2")
+        assert "twice" in sh(f"qacct -P twice {end} -d 4")
 
 
 def test_an_arrays_own_raw_id_has_the_state_of_the_whole(cluster, sh):
@@ -97,3 +110,27 @@ def test_a_job_that_has_its_node_alone_is_billed_for_all_its_cpus(cluster, sh):
     [node] = cluster.client.nodes()
     job = cluster.client.run(["true"], exclusive=True).id
     assert sh(f"sacct -nP -j {job} -o ReqCPUS,AllocCPUS") == f"1|{node.cpus}\n"
+
+
+@pytest.mark.parametrize(
+    ("spellings", "meant"),
+    [
+        ("01/02 1/2 0102 01.02 2027-01-02", "2027-01-02"),
+        ("01/02/26 010226 01.02.26", "2026-01-02"),
+        ("12/25-10:00 1225-10:00 12/25T10:00 12/25/26-10:00:00 2026-12-25-10:00", "2026-12-25T10:00"),
+        ("01/05 tomorrow", "2027-01-05"),
+        ("today midnight 00:00", "2027-01-04"),
+        ("15:00 3:00pm 03:00PM fika now-2hours now-7200", "2027-01-04T15:00"),
+        ("18:00 now+1hour", "2027-01-04T18:00"),
+        ("9:00 09:00:00 9:00:00", "2027-01-04T09:00"),
+    ],
+)
+def test_sacct_reads_times_as_slurm_does(spellings, meant):
+    now = datetime(2027, 1, 4, 17)
+    assert {moments.parse(text, now) for text in spellings.split()} == {datetime.fromisoformat(meant)}
+
+
+@pytest.mark.parametrize("text", ["13/01", "01.02.2026", "25:00", "01/02-soon", "now-1min", ""])
+def test_sacct_refuses_what_is_no_time(text):
+    with pytest.raises(UsageError, match="is not a time"):
+        moments.parse(text)

@@ -33,11 +33,14 @@ sinfo -s | head -2
 sinfo -l | sed -n 2,3p
 say sinfo -R
 say scontrol update JobId=2 TimeLimit=+30 Name=renamed
+say scontrol update JobId=2 TimeLimit-=1
 say squeue -h -j 2 -o '%j %l'
 say squeue --start -j 2
 scontrol show node | grep -oE '\<(NodeName|CPUAlloc|CPUTot|State)=\S+'
 scontrol show partition | grep -oE '\<(Default|DefaultTime|MaxTime|Nodes|State|TotalCPUs)=\S+' | head -6
 say scontrol show partition nowhere
+say scontrol show res
+say scontrol show reservation none
 scontrol show config | grep -E '^(MinJobAge|SLURM_VERSION|SelectType) '
 say sbatch -V | sed s/-wlm//
 say scancel 3_3 '3_[4-5]'
@@ -66,6 +69,8 @@ say qsub -cwd -t 2-8:3 job.sh
 say qsub -terse -h -cwd <<< true
 say qstat
 say qstat -g d -s p
+say qstat -f | sed -E 's/^\S+@cluster +(.{21}).{8}/\1/'
+qstat -f -xml | tail -n +3 | tr -d ' ' | grep -v load_avg
 say qstat -u tester -s rs
 qstat -xml | tail -n +3 | tr -d ' '
 say grep -E '^(JOB_(ID|NAME)|NSLOTS|NHOSTS|RESTARTED|ENVIRONMENT|SGE_(TASK|CWD|O_WORK|O_HOST|STD))' <(sort env.2)

@@ -138,6 +138,7 @@ def test_sacct_honours_its_filters(cluster, sh):
     assert (listed("-q high"), listed("-E now-1hour"), listed("-S 2999-01-01")) == ([first], [], [second])
     assert (listed("-s R"), listed("-s R -S now-1hour")) == ([], [first])
     assert sh(f"SACCT_FORMAT=Account,QOS,ReqMem sacct -nP --noconvert -j {first}") == "lab|high|1024M\n"
+    assert listed("-S 01/01/20 -E now+1hour") == [first, second]
     assert {"JobID", "MaxRSS"} < set(sh(f"sacct -P -o ALL -j {first}").split("|"))
 
 

@@ -18,7 +18,10 @@ def test_scontrol_changes_a_job(cluster, sh):
     assert "has a limit of only" in sh(f"scontrol update job {job} TimeLimit=-2:00:00", 1)
     assert "only a whole job" in sh(f"scontrol update JobId={job}_3 TimeLimit=5", 1)
     assert "TimeLimit: 'soon' is not a time" in sh(f"scontrol update JobId={job} Nice=0 TimeLimit=soon", 1)
+    assert "only TimeLimit moves" in sh(f"scontrol update JobId={job} Nice+=1", 1)
     assert cluster.client.show(job).priority == -5
+    sh(f"scontrol update JobId={job} TimeLimit-=1")
+    assert cluster.client.show(job).request.time_s == 69 * 60
 
 
 def test_a_running_job_gets_more_time_and_squeue_says_when_the_next_starts(cluster, sh):
@@ -65,6 +68,14 @@ def test_nodes_in_several_queues_are_shown_drained_and_resumed(fresh, sh):
     assert said("squeue -h -p batch -o %i; qstat -q batch | wc -l") == f"{job}\n3\n"
     slots = ElementTree.fromstring(said("qhost -q -xml")).iterfind(".//queuevalue[@name='slots_used']")
     assert {each.get("qname"): each.text for each in slots} == {"short": "1", "long": "0"}
+    _, _, long, _, short, task = (line.split() for line in said("qstat -f -q batch,long").splitlines())
+    assert [long[:3], short[:3]] == [
+        [f"long@{node}"[:30], "BIP", "0/0/2"],
+        [f"short@{node}"[:30], "BIP", "0/1/2"],
+    ]
+    assert (task[0], task[4]) == (str(job), "r")
+    (used,) = ElementTree.fromstring(said("qstat -f -ne -xml -u nobody")).iter("Queue-List")
+    assert (used.findtext("slots_used"), used.find("job_list")) == ("1", None)
 
     said(f"scontrol update NodeName={node} State=drain Reason='bad disk'")
     assert said("sinfo -h -R").split() == ["bad", "disk", "Unknown", "Unknown", node]
@@ -84,3 +95,17 @@ def test_nodes_in_several_queues_are_shown_drained_and_resumed(fresh, sh):
     fresh.rota("nodes", "maintain", node, "--start", "now", "--duration", "1h", "--reason", "new kernel")
     until(lambda: "new kernel" in said("sinfo -h -t maint -o %E"))
     assert record(said(f"scontrol show node {node}"))["State"] == "IDLE+MAINTENANCE"
+    window = record(said("scontrol show res"))
+    assert [window[key] for key in ("Nodes", "Duration", "CoreCnt", "State")] == [
+        node,
+        "01:00:00",
+        "2",
+        "ACTIVE",
+    ]
+    assert said(f"scontrol -o show reservation={window['ReservationName']}").endswith(" Comment=new kernel\n")
+
+
+def test_qhost_counts_all_the_slots_of_a_job_that_has_its_node_alone(cluster, sh):
+    [node] = cluster.client.nodes()
+    cluster.until_started(cluster.shell(gate(), exclusive=True))
+    assert f" 0/{node.cpus}/{node.cpus} " in sh("qhost -q")

@@ -74,11 +74,14 @@ class Row(NamedTuple):
         return self.attempt.node if self.attempt else ""
 
     @property
-    def cpus(self) -> int:
-        """On all its nodes. One that has them alone holds all of theirs, whatever it has asked for."""
-        request = self.job.request
+    def cpus_per_node(self) -> int:
+        """One that has its nodes alone holds all of theirs, whatever it has asked for."""
         whole = _cpus_by_node().get(self.node) if self.job.exclusive and self.node else None
-        return request.node_count * (whole or request.cpus)
+        return whole or self.job.request.cpus
+
+    @property
+    def cpus(self) -> int:
+        return self.job.request.node_count * self.cpus_per_node
 
     @property
     def wall_s(self) -> float:

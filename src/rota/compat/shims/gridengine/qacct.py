@@ -13,11 +13,13 @@ from rota.compat.shims.rows import Choice, Row
 from rota.directives.meaning import own_name
 from rota.directives.options import Option, Said, Table, count, refused
 from rota.errors import UsageError
+from rota.model.cluster.projects import project_name
 from rota.model.jobs.tasks import Cause
 from rota.model.text import plain
 from rota.model.views import AttemptView
 
 _EVERY = "*"
+_NO_PROJECT = "NONE"
 _MAY_STAND_ALONE = ("-j", "-o", "-q", "-h", "-P")
 _MOST_DAYS = 10_000
 
@@ -42,10 +44,10 @@ _TABLE = Table(
         Option("-o", "owner"),
         Option("-q", "queue"),
         Option("-h", "host"),
-        Option("-P", "project"),
+        Option("-P", "project", lambda text: text if text == _NO_PROJECT else project_name(text)),
         Option("-b", "since", _moment),
         Option("-e", "until", _moment),
-        Option("-d", "since", lambda text: time.time() - min(count(text), _MOST_DAYS) * 86_400),
+        Option("-d", "span_s", lambda text: min(count(text), _MOST_DAYS) * 86_400),
         *refused("-f", "rota keeps its accounts on the server"),
         *refused("-A, -D, -g, -l, -pe, -ar, -slots", "`rota usage` groups by user, project, queue and node"),
     ],
@@ -56,7 +58,7 @@ _GROUPS: dict[str, tuple[str, Callable[[Row], str]]] = {
     "host": ("HOST", lambda row: row.node),
     "queue": ("CLUSTER QUEUE", lambda row: row.job.queue),
     "owner": ("OWNER", lambda row: row.job.owner),
-    "project": ("PROJECT", lambda row: row.account or "NONE"),
+    "project": ("PROJECT", lambda row: row.account or _NO_PROJECT),
 }
 _OVER_A_LIMIT = "37  : qmaster enforced h_rt, h_cpu, or h_vmem limit"
 _FAILURES = {
@@ -72,6 +74,8 @@ def run(words: list[str]) -> int:
         raise UsageError(f"invalid option argument {rest[0][:40]!r}", "a job is named with -j")
     if "tasks" in said and "job" not in said:
         raise UsageError("-t needs -j")
+    if "span_s" in said:
+        _settle_span(said)
     client = Client()
     if "queue" in said:
         said.put("queue", queue_names.resolve([said.get("queue")], client.queues())[0], "")
@@ -86,6 +90,14 @@ def run(words: list[str]) -> int:
         print("=" * 62)
         print("\n".join(f"{name:13}{value}" for name, value in _fields(row).items() if value is not None))
     return 0
+
+
+def _settle_span(said: Said) -> None:
+    """The days of -d count on from -b, or else back from -e or from now."""
+    if "since" not in said:
+        said.put("since", said.get("until", time.time()) - said.get("span_s"), "")
+    elif "until" not in said:
+        said.put("until", said.get("since") + said.get("span_s"), "")
 
 
 def _filled_in(words: list[str]) -> list[str]:
@@ -138,7 +150,7 @@ def _fields(row: Row) -> dict[str, object]:
         "hostname": row.node,
         "group": row.group,
         "owner": row.job.owner,
-        "project": row.account or "NONE",
+        "project": row.account or _NO_PROJECT,
         "department": "defaultdepartment",
         "jobname": row.name,
         "jobnumber": row.job.id,

@@ -4,8 +4,7 @@ import time
 from xml.etree import ElementTree
 
 from rota.client.api.client import Client
-from rota.compat.shims import queue_names, rows
-from rota.compat.shims.gridengine import job_names
+from rota.compat.shims.gridengine import job_names, queue_instances
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, listed, refused
 from rota.errors import NotFoundError, UsageError
@@ -37,16 +36,6 @@ _COLUMNS = {
     "swap_used": ("SWAPUS", ">7"),
 }
 _OF_SOCKETS = ("m_socket", "m_core", "m_thread")
-_ARCHITECTURES = {"x86_64": "lx-amd64", "aarch64": "lx-arm64"}
-_QUEUE_STATES = {
-    "draining": "d",
-    "drained": "d",
-    "maintenance": "D",
-    "benched": "E",
-    "busy": "a",
-    "silent": "au",
-    "lost": "au",
-}
 _JOBS_HEADER = (
     "job-ID  prior   name       user         state submit/start at     queue      master ja-task-ID "
 )
@@ -65,57 +54,43 @@ def run(words: list[str]) -> int:
             raise NotFoundError(f'can\'t resolve hostname "{min(unknown)[:40]}"', "`qhost` lists the nodes")
         nodes = [node for node in nodes if node.name in said.get("hosts")]
     columns = [name for name in _COLUMNS if "no_sockets" not in said or name not in _OF_SOCKETS]
-    running = _running(client) if with_jobs or "queues" in said else {}
+    running = queue_instances.running_by_node(client) if with_jobs or "queues" in said else {}
     if "xml" in said:
         print(_as_xml(nodes, columns, running if "queues" in said else None))
         return 0
 
     header = _line("HOSTNAME", {name: title for name, (title, _) in _COLUMNS.items()}, columns)
     print(header, "-" * len(header), _line("global", {}, columns), sep="\n")
+    users = said.get("users", ["*"]) if with_jobs else []
     jobs_header = [f"   {_JOBS_HEADER}", f"   {'-' * len(_JOBS_HEADER.rstrip())}"]
     for node in nodes:
         print(_line(node.name, _values(node), columns))
         own = running.get(node.name, [])
-        users = said.get("users", ["*"]) if with_jobs else []
-        shown = [row for row in own if job_names.matches(row.job.owner, users)]
         if "queues" in said:
-            _print_queues(node, own, shown)
-        elif shown:
+            _print_queues(node, own, users)
+        elif shown := _of_users(own, users):
             print(*jobs_header, *(_job_line(row, with_queue=True) for row in shown), sep="\n")
             jobs_header = []
     return 0
 
 
-def _print_queues(node: NodeView, running: list[Row], shown: list[Row]) -> None:
-    for queue in queue_names.of_node(node):
-        slots = f"0/{_slots_used(running, queue)}/{node.cpus}"
-        print(f"   {queue:20} BIP   {slots:13} {_QUEUE_STATES.get(node.state, '')}")
-        for row in shown:
-            if row.job.queue == queue:
-                print(_job_line(row, with_queue=False))
+def _print_queues(node: NodeView, running: list[Row], users: list[str]) -> None:
+    for instance in queue_instances.of_node(node, running):
+        print(f"   {instance.queue:20} {queue_instances.TYPE:5} {instance.slots:13} {instance.state}")
+        for row in _of_users(instance.running, users):
+            print(_job_line(row, with_queue=False))
 
 
-def _running(client: Client) -> dict[str, list[Row]]:
-    """By node. A task of several nodes is on its first."""
-    jobs = [job for job in client.ls(unfinished=True) if job.tasks.running]
-    found: dict[str, list[Row]] = {}
-    for row in rows.of_listing(client, jobs, finished=False):
-        if row.attempt and not row.attempt.ended_at:
-            found.setdefault(row.node, []).append(row)
-    return found
-
-
-def _slots_used(running: list[Row], queue: str) -> int:
-    return sum(row.job.request.cpus for row in running if row.job.queue == queue)
+def _of_users(found: list[Row], users: list[str]) -> list[Row]:
+    return [row for row in found if job_names.matches(row.job.owner, users)]
 
 
 def _values(node: NodeView) -> dict[str, str]:
     values = {"num_proc": str(node.cpus), "mem_total": _size(node.memory_bytes)}
-    for machine, name in _ARCHITECTURES.items():
-        if machine in node.platform:
-            values["arch_string"] = name
-    if node.load is not None:  # it is connected. Tasks count for what they hold
-        values["load_avg"] = f"{node.load + node.cpus_used:.2f}"
+    if architecture := queue_instances.architecture(node):
+        values["arch_string"] = architecture
+    if load := queue_instances.load(node):
+        values["load_avg"] = load
         values["mem_used"] = _size(node.memory_used_bytes)
     return values
 
@@ -152,16 +127,18 @@ def _as_xml(nodes: list[NodeView], columns: list[str], running: dict[str, list[R
     add_host("global", {})
     for node in nodes:
         host = add_host(node.name, _values(node))
-        for queue in queue_names.of_node(node) if running is not None else ():
-            item = ElementTree.SubElement(host, "queue", name=queue)
+        if running is None:
+            continue
+        for instance in queue_instances.of_node(node, running.get(node.name, [])):
+            item = ElementTree.SubElement(host, "queue", name=instance.queue)
             values = {
-                "qtype_string": "BIP",
-                "slots_used": _slots_used((running or {}).get(node.name, []), queue),
+                "qtype_string": queue_instances.TYPE,
+                "slots_used": instance.slots_used,
                 "slots": node.cpus,
                 "slots_resv": 0,
-                "state_string": _QUEUE_STATES.get(node.state, ""),
+                "state_string": instance.state,
             }
             for name, value in values.items():
-                ElementTree.SubElement(item, "queuevalue", qname=queue, name=name).text = str(value)
+                ElementTree.SubElement(item, "queuevalue", qname=instance.queue, name=name).text = str(value)
     ElementTree.indent(root, " ")
     return "<?xml version='1.0'?>\n" + ElementTree.tostring(root, "unicode", short_empty_elements=False)

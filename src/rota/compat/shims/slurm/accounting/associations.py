@@ -6,6 +6,8 @@ Until an admin adds a project there are none, and any name may be charged. Tools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from rota.client.api.client import Client
 from rota.model.cluster.users import NO_LIMITS, Limits
 from rota.model.views import Holding, ProjectView, UserView
@@ -39,13 +41,18 @@ class Association(NamedTuple):
         return self.user.limits if self.user else NO_LIMITS
 
 
-def users_of(client: Client) -> list[UserView]:
-    """With the caller, whom the server may not know until their first job."""
+def users_of(client: Client, projects: Sequence[ProjectView]) -> list[UserView]:
+    """Each with the project that their jobs go to. The server may not know the caller until their first job."""
     users = client.users()
     caller = client.whoami()
     if all(user.name != caller for user in users):
         users.append(UserView(caller, False, 1, NO_LIMITS, {}, Holding(0, 0, 0, 0), 0))
-    return users
+    return [replace(user, project=user.project or _only_project(user, projects)) for user in users]
+
+
+def _only_project(user: UserView, projects: Sequence[ProjectView]) -> str | None:
+    own = [project.name for project in projects if user.name in project.members]
+    return own[0] if len(own) == 1 else None
 
 
 def of_projects(projects: Sequence[ProjectView], users: Sequence[UserView]) -> list[Association]:

@@ -4,15 +4,14 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from datetime import date, datetime, timedelta
 
 from rota.client.api.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
 from rota.compat.shims.slurm import slurm_fields
-from rota.compat.shims.slurm.accounting import tables
+from rota.compat.shims.slurm.accounting import moments, tables
 from rota.compat.shims.slurm.accounting.tables import Field
-from rota.directives.options import Option, Said, Table, count, flag, idle, listed, one_of, refused
+from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of, refused
 from rota.errors import UsageError
 from rota.model.jobs.job import State
 
@@ -26,24 +25,6 @@ _LONG = (
     "TRESUsageInMin,TRESUsageInMinNode,TRESUsageInMinTask,TRESUsageInTot,TRESUsageOutMax,TRESUsageOutMaxNode,"
     "TRESUsageOutMaxTask,TRESUsageOutAve,TRESUsageOutTot"
 )
-_UNITS_S = {"": 1, "second": 1, "minute": 60, "hour": 3_600, "day": 86_400, "week": 604_800}
-
-
-def _moment(text: str) -> datetime:
-    """ISO 8601, or like now-2days."""
-    word, _, ago = text.lower().partition("-")
-    unit = ago.lstrip("0123456789")
-    if word == "now" and unit.removesuffix("s") in _UNITS_S:
-        seconds = count(ago.removesuffix(unit) or "0", 0) * _UNITS_S[unit.removesuffix("s")]
-        return datetime.now() - timedelta(seconds=min(seconds, 10**9))
-    try:
-        return datetime.fromisoformat(str(date.today()) if word in ("today", "midnight") else text)
-    except ValueError:
-        raise UsageError(
-            f"{text[:40]!r} is not a time", "write it like 2031-05-17T09:00 or now-2days"
-        ) from None
-
-
 _TABLE = Table(
     [
         Option("-j --jobs --job", "jobs", lambda text: [text], adds=True),
@@ -53,8 +34,8 @@ _TABLE = Table(
         Option("--name", "names", listed),
         Option("-N --nodelist", "nodes", slurm_fields.nodes),
         Option("-s --state", "states", listed),
-        Option("-S --starttime", "since", _moment),
-        Option("-E --endtime", "until", _moment),
+        Option("-S --starttime", "since", moments.parse),
+        Option("-E --endtime", "until", moments.parse),
         Option("--delimiter", "delimiter"),
         Option("-b --brief", "fields", lambda: ["JobID", "State", "ExitCode"], takes=0, adds=True),
         flag("-a --allusers", "everyone"),
@@ -170,7 +151,7 @@ def _precedence(row: Row) -> tuple[bool, bool, bool]:
 def _chosen(client: Client, said: Said) -> list[Row]:
     slurm_fields.resolve_partitions(client, said)
     wanted = slurm_fields.states(said.get("states", ["ALL"]))
-    since = said.get("since", None if "jobs" in said else _moment("today"))
+    since = said.get("since", None if "jobs" in said else moments.parse("today"))
     if "jobs" in said:
         found = rows.of_jobs(client, slurm_fields.choices(said.get("jobs")), finished=True)[0]
     else:

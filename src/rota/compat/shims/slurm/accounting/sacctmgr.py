@@ -131,7 +131,7 @@ def _listing(client: Client, kind: str, said: Said) -> list[Association]:
     if is_joined and not projects:
         return []
 
-    users = associations.users_of(client)
+    users = associations.users_of(client, projects)
     users = [user for user in users if user.name in said.get("users", [user.name])]
     if "accounts" in said:
         wanted = {name.lower() for name in said.get("accounts")}

@@ -35,7 +35,7 @@ def _lines(row: Row) -> list[str]:
     if row.cpus == 1:
         lines.append("Cores: 1")
     else:
-        lines += [f"Nodes: {request.node_count}", f"Cores per node: {row.cpus // request.node_count}"]
+        lines += [f"Nodes: {request.node_count}", f"Cores per node: {row.cpus_per_node}"]
     if not row.attempt or not row.state.finished:
         return [*lines, f"Efficiency not available for jobs in the {state} state."]
     return lines + _of_cpus(row) + _of_memory(row)

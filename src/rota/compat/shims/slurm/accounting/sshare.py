@@ -48,12 +48,10 @@ def run(words: list[str]) -> int:
         raise UsageError(f"Unknown arguments: {rest[0][:40]}", "users are named with -u")
     fields = tables.choose(_FIELDS, said.get("fields") or listed(_DEFAULT))
     client = Client()
-    projects = [
-        project
-        for project in client.projects()
-        if "accounts" not in said or project.name.lower() in said.get("accounts")
-    ]
-    users = associations.users_of(client) if projects else []
+    projects = client.projects()
+    users = associations.users_of(client, projects) if projects else []
+    if "accounts" in said:
+        projects = [project for project in projects if project.name in said.get("accounts")]
     if users and "everyone" not in said:
         wanted = said.get("users") or [client.whoami()]
         users = [user for user in users if user.name in wanted]

@@ -1,12 +1,13 @@
-"""What `scontrol` shows of nodes, partitions and the configuration. A record is a list of lines."""
+"""What `scontrol` shows of nodes, partitions, reservations and the configuration. A record is a list of lines."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rota.client.api.client import Client
 from rota.compat.shims import queue_names
 from rota.compat.shims.main import SLURM_VERSION
 from rota.compat.shims.slurm import node_fields, slurm_fields
+from rota.model.cluster.windows import WindowView
 from rota.model.input_limits import MAX_TASKS
 from rota.model.version import VERSION
 from rota.model.views import NodeView, QueueView
@@ -28,6 +29,14 @@ def partition_records(client: Client, names: Sequence[str]) -> Records:
     names = queue_names.resolve(names, listing)
     found = [_of_partition(queues[name], nodes, default) for name in names or queues if name in queues]
     return found, [name for name in names if name not in queues]
+
+
+def reservation_records(client: Client, names: Sequence[str]) -> Records:
+    """The maintenance windows. They have no names, so they are numbered as they are listed."""
+    windows = {f"maintenance_{number}": window for number, window in enumerate(client.windows(), 1)}
+    cpus = {node.name: node.cpus for node in client.nodes()}
+    found = [_of_window(name, windows[name], cpus) for name in names or windows if name in windows]
+    return found, [name for name in names if name not in windows]
 
 
 def configuration(client: Client) -> list[str]:
@@ -95,6 +104,21 @@ def _of_partition(queue: QueueView, every_node: list[NodeView], default: str) ->
         f"State={'DRAIN' if queue.closed else 'UP'} TotalCPUs={cpus} TotalNodes={len(nodes)}",
         f"DefMemPerNode={usual_bytes >> 20 if usual_bytes else 'UNLIMITED'} MaxMemPerNode=UNLIMITED",
         f"TRES={_tres(cpus, memory_bytes, gpus, len(nodes)) or '(null)'}",
+    ]
+
+
+def _of_window(name: str, window: WindowView, cpus_by_node: Mapping[str, int]) -> list[str]:
+    cpus = sum(cpus_by_node.get(node, 0) for node in window.nodes)
+    length = slurm_fields.duration(round(window.ends_at - window.starts_at), full=True)
+    state = "ACTIVE" if window.starts_at <= time.time() else "INACTIVE"
+    return [
+        f"ReservationName={name} StartTime={slurm_fields.moment(window.starts_at)} "
+        f"EndTime={slurm_fields.moment(window.ends_at)} Duration={length}",
+        f"Nodes={','.join(window.nodes)} NodeCnt={len(window.nodes)} CoreCnt={cpus} Features=(null) "
+        "PartitionName=(null) Flags=MAINT,IGNORE_JOBS,SPEC_NODES",
+        f"TRES=cpu={cpus}",
+        f"Users=(null) Groups=(null) Accounts=(null) Licenses=(null) State={state}",
+        *([f"Comment={window.reason}"] if window.reason else []),
     ]
 
 

@@ -70,10 +70,13 @@ def _show(entity: str, names: list[str], *, one_line: bool) -> int:
         case "part" | "partition" | "partitions" | "partitionname":
             noun = "partition"
             records, missing = cluster.partition_records(Client(), names)
+        case "res" | "reservation" | "reservations" | "reservationname":
+            noun = "reservation"
+            records, missing = cluster.reservation_records(Client(), names)
         case _:
             raise UsageError(
                 f"rota's scontrol cannot show {entity[:40]!r}",
-                "it shows job, node, partition, config and hostnames",
+                "it shows job, node, partition, reservation, config and hostnames",
             )
     for lines in records:
         print(" ".join(map(plain, lines)) if one_line else "\n   ".join(map(plain, lines)) + "\n")

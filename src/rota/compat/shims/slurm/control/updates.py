@@ -25,7 +25,7 @@ def _time(text: str) -> str | None:
 def _time_or_change(text: str) -> str | int | None:
     """A number is seconds to add."""
     if text[:1] in ("+", "-") and text != "-1":
-        return int(f"{text[0]}{slurm.parse_time(text[1:])}")
+        return int(f"{text[0]}{slurm.parse_time(text[1:].removeprefix('='))}")
     return _time(text)
 
 
@@ -105,9 +105,14 @@ def _setting(word: str) -> tuple[str, str]:
     key, is_set, value = word.partition("=")
     if not is_set:
         raise UsageError(f"Invalid input: {word[:40]}", "write NAME=VALUE, and quote a value that has spaces")
-    if key.endswith(("+", "-")):  # TimeLimit+=5
-        return key[:-1], key[-1] + value
-    return key, value
+    if not key.endswith(("+", "-")):
+        return key, value
+    name, sign = key[:-1], key[-1]
+    if not "timelimit".startswith(name.lower()):
+        raise UsageError(
+            f"{key[:40]}= cannot be honoured: only TimeLimit moves by an amount", "give the new value"
+        )
+    return name, f"{sign}={value}"  # with its =, since a bare -1 means no limit
 
 
 def _read(given: dict[str, str], settings: Settings) -> dict[str, Any]:
