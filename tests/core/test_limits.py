@@ -324,6 +324,16 @@ def test_a_job_that_has_a_node_alone_counts_for_all_its_gpus(core):
     assert core.running() == [first, without_gpus]
 
 
+@pytest.mark.parametrize("limits", [Limits(max_gpus=1), Limits(max_memory_bytes=GIB), Limits(max_cpus=1)])
+def test_an_exclusive_job_that_a_new_limit_excludes_is_advised_to_share_its_node(core, limits):
+    core.join(cpus=4, memory_bytes=16 * GIB, gpus=(16, 16))
+    first = core.submit()
+    job = core.submit(constraints=Constraints(exclusive=True))
+    core.set_user("ada", limits=limits)
+    core.finish(first)
+    assert core.why(job).advice == [f"`rota alter {job} --no-exclusive` fits it under the limit"]
+
+
 def test_a_job_is_refused_if_each_whole_node_passes_another_limit(core):
     core.join("g1", cpus=2, gpus=(16, 16))
     core.set_user("ada", limits=Limits(max_cpus=2, max_gpus=1))

@@ -284,3 +284,11 @@ def test_once_faults_stop_every_job_finishes_and_every_surplus_machine_is_releas
     site.tick(60)
     assert not site.cluster.jobs
     assert len(site.held) <= sum(pool.record.spec.min_machines for pool in site.cluster.pools.values())
+
+
+def test_no_machine_is_started_that_a_limit_would_keep_an_exclusive_task_from(site):
+    site.pool(cpus=4)
+    site.set_user("ada", limits=Limits(max_cpus=6))
+    job = site.submit(3, constraints=Constraints(exclusive=True))
+    site.tick(10)
+    assert site.running() == [job] and site.launched == ["hpc"]

@@ -230,6 +230,8 @@ class _Division:
         full = []
         on_full_clouds = []
         for supply, model in self._models_for(waiting):
+            if not waiting.may_run_on(model):
+                continue
             if supply in self._slow and self._use_overdue(waiting):
                 return True
             self._demand.short.add(supply.spec.name)

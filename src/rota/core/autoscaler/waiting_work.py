@@ -53,6 +53,10 @@ class Waiting:
         return Rank.of(self.job.record.policy)
 
     def may_run_on(self, node: LiveNode) -> bool:
+        if self._held and self.key.constraints.exclusive:  # `wanted` goes by the request alone
+            whole = capacity.whole_nodes(node.record, self.request)
+            if not limit_checks.headroom(self._held, self.job, whole):
+                return False
         return self.node is None or self.node == node.record.name
 
     def wanted(self) -> int:

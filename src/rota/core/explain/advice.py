@@ -121,12 +121,12 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
             return "only an admin can raise the limit"
         case reasons.OverLimit() if job.groups.next.request.node_count > 1:
             return f"{_alter(job, '--preemptible')} lets it use idle nodes beyond the limit"
+        case reasons.OverLimit() if job.groups.next.constraints.exclusive:
+            return f"{_alter(job, '--no-exclusive')} fits it under the limit"
         case reasons.OverLimit("memory_bytes", limit):
             return f"{_alter(job, f'--mem {max(limit // _MIB, 1)}M')} fits it under the limit"
         case reasons.OverLimit(what, limit):
-            is_for_whole_node = job.groups.next.constraints.exclusive and what == "cpus"
-            less = "--no-exclusive" if is_for_whole_node else f"--{what} {limit}"
-            return f"{_alter(job, less)} fits it under the limit"
+            return f"{_alter(job, f'--{what} {limit}')} fits it under the limit"
         case reasons.Reserved(node, other, free_at) if free_at and job.groups.next.request.node_count == 1:
             if gap_s := _round_down(free_at - plan.now.wall):
                 return f"{_alter(job, f'--time {format_duration(gap_s)}')} fits it on {node} before job {other} starts"
