@@ -8,11 +8,13 @@ from rota.core.inputs.cluster import PutQueue, RemoveQueue
 from rota.core.jobs import retries
 from rota.core.nodes import membership
 from rota.model import reasons
+from rota.model.cluster.nodes import Grant
 from rota.model.cluster.queues import QueuePolicy
 from rota.model.cluster.users import Limits
 from rota.model.jobs.job import Constraints
 
 from support.core_model import FAILURE, CoreModel
+from support.fake_site import Site
 from support.turns import start_order, stream, use
 
 
@@ -213,3 +215,12 @@ def test_a_node_that_no_pattern_names_is_in_the_default_until_one_does(core):
     membership.move(core.cluster, core.cluster.nodes["g1"], ["gpu", "long"])
     core.apply(PutQueue(core.cluster.queues["long"].record, assigns_nodes=True))
     assert queues_of(core) == {"g1": ("gpu",)}
+
+
+def test_an_ssh_pools_hosts_stay_in_the_queues_that_name_them_when_it_changes(tmp_path):
+    site = Site(tmp_path)
+    site.set_queue("long", node_patterns=("*",))
+    site.pool("lab", "ssh", options={"hosts": ["h1"]})
+    site.join("h1", grant=Grant(pool="lab"))
+    site.pool("lab", "ssh", options={"hosts": ["h1"]}, cpus=3)
+    assert site.cluster.nodes["h1"].record.queues == ("default", "long")

@@ -198,9 +198,7 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
     spec = pool.record.spec
     machine = pool.machines.get(grant.machine or 0)
     if node.record.lease is None:
-        membership.move(
-            cluster, node, [spec.queue, *membership.first_queues(cluster, node.record, spec.queue)]
-        )
+        pools.put_in_queues(cluster, node, spec)
         starts_at = (machine.queued_at or now.wall) if machine else now.wall
         pools.lend(
             cluster,

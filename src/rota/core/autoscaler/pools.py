@@ -70,7 +70,13 @@ def _start_afresh(cluster: Cluster, pool: LivePool, spec: PoolSpec) -> None:
         cluster.put_machine(replace(machine, outdated=is_fixed))
     if spec.is_standing:
         for node in nodes_of(cluster, pool):
-            cluster.change_node(node, queue=spec.queue, more_queues=())
+            put_in_queues(cluster, node, spec)
+
+
+def put_in_queues(cluster: Cluster, node: LiveNode, spec: PoolSpec) -> None:
+    """Its pool's, and those whose patterns match it."""
+    others = tuple(name for name in cluster.queues_naming(node.record) if name != spec.queue)
+    cluster.change_node(node, queue=spec.queue, more_queues=others)
 
 
 def resume(cluster: Cluster, pool: LivePool) -> None:

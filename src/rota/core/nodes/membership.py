@@ -42,7 +42,7 @@ def join(
     if brought_for := cluster.jobs.get(grant.job or 0):
         move(cluster, node, [brought_for.record.policy.queue])
     elif is_new:
-        move(cluster, node, first_queues(cluster, node.record, cluster.queue_called(DEFAULT_QUEUE)))
+        move(cluster, node, _first_queues(cluster, node.record))
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             slot.rejoined_at = now.wall
@@ -97,11 +97,10 @@ def move(cluster: Cluster, node: LiveNode, queues: Iterable[str]) -> None:
         cluster.change_node(node, queue=first, more_queues=tuple(others))
 
 
-def first_queues(cluster: Cluster, node: Node, own: str) -> list[str]:
-    """For a new node: those whose patterns match it, and `own` unless that has patterns that do not."""
-    named = [
-        name for name, queue in cluster.queues.items() if any(map(node.matches, queue.record.node_patterns))
-    ]
+def _first_queues(cluster: Cluster, node: Node) -> list[str]:
+    """For a new node: those whose patterns match it, and the default unless that has patterns that do not."""
+    own = cluster.queue_called(DEFAULT_QUEUE)
+    named = cluster.queues_naming(node)
     return named if named and cluster.queues[own].record.node_patterns else [own, *named]
 
 

@@ -18,7 +18,7 @@ from rota.core.state.queued.queue_groups import QueueGroup
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.tuning import Tuning
 from rota.model import events
-from rota.model.cluster.nodes import SlotRole
+from rota.model.cluster.nodes import Node, SlotRole
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
@@ -92,6 +92,12 @@ class Rules(Contents):
                 if queue.record.answers_to(name):
                     return queue.record.name
         return name
+
+    def queues_naming(self, node: Node) -> list[str]:
+        """Those whose patterns match it."""
+        return [
+            name for name, queue in self.queues.items() if any(map(node.matches, queue.record.node_patterns))
+        ]
 
     @property
     def queue_groups(self) -> list[QueueGroup]:
