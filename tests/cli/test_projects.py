@@ -159,3 +159,28 @@ def test_more_work_for_a_job_is_judged_by_its_project_as_it_is_now(fresh):
     until(lambda: not client.ls(unfinished=True))
     client.remove_project("bio")
     assert client.usage("project", project="bio")[0].jobs == 2
+
+
+def test_a_finished_job_without_a_project_is_charged_from_its_retry_on(fresh):
+    fresh.serve()
+    client, me = fresh.client, fresh.client.whoami()
+    job = client.wait(fresh.shell("[ -e mended ]", retries=0))
+    [before] = client.usage("project")
+    client.add_project("bio", members=me, banned=True)
+    with pytest.raises(rota.RefusedError, match="project bio is banned"):
+        client.retry(job)
+    client.set_project("bio", banned=None)
+    client.add_project("chem", members=me)
+    with pytest.raises(rota.RefusedError, match="is a member of bio, chem") as refusal:
+        client.retry(job)
+    assert refusal.value.hint.startswith("submit it again with --project")
+    assert client.show(job).project is None
+
+    client.set_user(me, project="bio")
+    (fresh.cwd / "mended").touch()
+    client.retry(job)
+    assert client.wait(job).state == "succeeded"
+    assert [each.id for each in client.ls(project="bio")] == [job.id]
+    none, bio = client.usage("project")
+    assert none == before and (bio.project, bio.jobs) == ("bio", 1)
+    assert none.cpu_hours + bio.cpu_hours == pytest.approx(client.job_usage(job).cpu_hours)

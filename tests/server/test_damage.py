@@ -7,8 +7,10 @@ import pytest
 
 import rota
 from rota.core.inputs.cluster import PutProject
+from rota.model.cluster.nodes import Grant
 from rota.model.cluster.projects import Project
 from rota.model.jobs.job import After, Condition, JobFilter
+from rota.store.credentials import NODE_KINDS, Credential
 
 from support.clusters import gate, until
 from support.core_model import CoreModel
@@ -43,6 +45,15 @@ def test_running_tasks_go_on_nothing_new_starts_and_the_row_is_kept(tmp_path, ta
     assert (core.job(running).state, core.job(waiting).state) == ("succeeded", "waiting")
     assert stored(core, table) == rows
     assert "is damaged" in core.store.damage.warning("ada", is_admin=True)
+
+
+@pytest.mark.parametrize("kind", NODE_KINDS)
+def test_a_damaged_node_keeps_the_owner_of_its_credential(tmp_path, kind):
+    core = CoreModel(tmp_path)
+    core.join("n1")
+    core.store.credentials.add("secret", Credential(kind, Grant("ada"), "n1"))
+    core.store.database._driver.execute("UPDATE nodes SET record = '{'")
+    assert [node.grant.owner for node in core.store.records.nodes()] == ["ada"]
 
 
 @pytest.mark.parametrize(

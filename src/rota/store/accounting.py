@@ -60,7 +60,8 @@ _CANCELLED_LATER = Statement(
 )
 _SLOTS = sa.select(
     slots.c.id,
-    *jobs.c["owner", "project"],
+    jobs.c.owner,
+    sa.case((slots.c.id > jobs.c.charged_after, jobs.c.project)),
     *slots.c["job", "queue", "node", "opened_at", "ended_at", "running_since", "tasks"],
     # SQLite lets a damaged one hold text.
     *(sa.cast(each, sa.Float) for each in slots.c["cpu_s", "unmeasured_s", "peak_byte_s", "peak_known_s"]),

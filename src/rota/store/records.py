@@ -59,9 +59,8 @@ _PUT_PROJECT = upsert(projects, "name record", "record")
 _DROP_PROJECT = Statement(projects.delete().where(projects.c.name == bindparam("of")))
 _PUT_QUEUE = upsert(queues, "name record", "record")
 _PUT_NODE = upsert(nodes, "name queue record", "queue record")
-_PUT_JOB = upsert(
-    jobs, "id owner project queue name submitted_at state ended_at record", "queue name state ended_at record"
-)
+_CHANGING_IN_A_JOB = "project charged_after queue name state ended_at record"
+_PUT_JOB = upsert(jobs, f"id owner submitted_at {_CHANGING_IN_A_JOB}", _CHANGING_IN_A_JOB)
 _PROGRESS = Statement(
     jobs.update().where(
         jobs.c.id == bindparam("of"),
@@ -104,7 +103,7 @@ _MARK_NOT_FINAL = Statement(
 _NODES = Statement(sa.select(*nodes.c["name", "record", "queue"]))
 _GRANT = Statement(
     sa.select(*credentials.c[Grant.__struct_fields__]).where(
-        credentials.c.kind == "node", credentials.c.node == bindparam("name")
+        credentials.c.kind != "join", credentials.c.node == bindparam("name")
     )
 )
 _QUEUES = Statement(sa.select(queues.c.name, queues.c.record))
@@ -244,7 +243,8 @@ class Records:
         indexed = {"queued_in": queue, "named": job.name, "ended": job.ended_at}
         if not self._db.run(_PROGRESS, of=job.id, **indexed, **changing).rowcount:
             fixed = {"id": job.id, "owner": job.owner, "name": job.name, "submitted_at": job.submitted_at}
-            self._db.run(_PUT_JOB, queue=queue, project=job.policy.project, **fixed, **changing)
+            charging = {"project": job.policy.project, "charged_after": job.charged_after}
+            self._db.run(_PUT_JOB, queue=queue, **charging, **fixed, **changing)
 
     def last_ids(self) -> Ids:
         return Ids(

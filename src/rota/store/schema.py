@@ -70,6 +70,7 @@ jobs = Table(
     _added("submitted_at", Float, "0"),
     _added("trimmed", Boolean, "0"),
     Column("project", String),  # which need not be one that an admin has added
+    _added("charged_after", BigInteger, "0"),
     Index("jobs_to_trim", "trimmed", "ended_at"),
     Index("jobs_by_name", "owner", "name"),
     Index("jobs_by_end", "expired", "ended_at"),

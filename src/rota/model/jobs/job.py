@@ -240,6 +240,7 @@ class Job(Struct, frozen=True, rename={"policy": "terms", "credential": "proxy"}
     cancelled_for: Trouble | None = None
     inherits_by_task: bool = False  # each task also awaits the files of those that it alone runs after
     upstream: tuple[int, ...] = ()  # jobs whose calls its own take as inputs, directly or not; maybe itself
+    charged_after: int = 0  # if it got its project at a retry: the slots up to this one count for none
 
 
 class JobFilter(Struct, frozen=True):

@@ -4,6 +4,8 @@ While no admin has added a project, a job may name any. After that it must name 
 A member of a project is always charged to one, or leaving out --project would escape its limits.
 """
 
+from msgspec.structs import replace
+
 from rota.core.state.cluster import Cluster
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.projects import project_name
@@ -16,13 +18,23 @@ _LISTED = 20
 
 def chosen(cluster: Cluster, owner: str, given: str | None, parent: Job | None) -> str | None:
     """For a new job. `parent` is the job whose task submits it."""
-    name = _named(given) or _inherited(cluster, parent) or _default(cluster, owner)
+    name = _named(given) or _inherited(cluster, parent) or _default(cluster, owner, "give --project")
     _check(cluster, owner, name)
     return name
 
 
+def for_retry(cluster: Cluster, job: Job) -> Job:
+    """A finished job without a project gets the one that a new job would. What it has used so far stays in none."""
+    if not job.policy.project and job.id not in cluster.jobs:
+        name = _default(cluster, job.owner, "submit it again with --project")
+        if name:
+            job = replace(job, policy=replace(job.policy, project=name), charged_after=cluster.last_slot)
+    check_more_work(cluster, job)
+    return job
+
+
 def check_more_work(cluster: Cluster, job: Job) -> None:
-    """For a retry, or an Executor's further calls. A job keeps its project, whose record holds its usage."""
+    """For a retry, or an Executor's further calls. A job that has a project keeps it."""
     name = job.policy.project
     if name in cluster.projects or not job.open:  # the first project that is added ends no open Executor
         try:
@@ -50,7 +62,7 @@ def _inherited(cluster: Cluster, parent: Job | None) -> str | None:
     return name if name in cluster.projects or not cluster.projects else None
 
 
-def _default(cluster: Cluster, owner: str) -> str | None:
+def _default(cluster: Cluster, owner: str, way_to_choose: str) -> str | None:
     user = cluster.users.get(owner)
     if user and user.record.project:
         return user.record.project
@@ -58,7 +70,7 @@ def _default(cluster: Cluster, owner: str) -> str | None:
     if len(own) > 1:
         raise RefusedError(
             f"the job names no project, and {owner} is a member of {listed(own, most=_LISTED)}",
-            f"give --project; an admin can set a default with `rota users set {owner} --project NAME`",
+            f"{way_to_choose}; an admin can set a default with `rota users set {owner} --project NAME`",
         )
     return own[0] if own else None
 

@@ -209,8 +209,7 @@ class _Chain:
         if record.id not in self.jobs:
             job_queries.check_can_run(self._writer, record)
             admission.check_open(self._writer.cluster, record.owner, record.policy.queue)
-            charging.check_more_work(self._writer.cluster, record)
-            self.jobs[record.id] = record
+            self.jobs[record.id] = charging.for_retry(self._writer.cluster, record)
         self.spans.setdefault(record.id, []).extend(spans)
 
     def _spans(self, record: Job, span: range, cancelled: bool) -> list[range]:

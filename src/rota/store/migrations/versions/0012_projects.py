@@ -14,6 +14,7 @@ def upgrade() -> None:
         sa.Column("record", sa.String(), nullable=False),
     )
     op.add_column("jobs", sa.Column("project", sa.String()))
+    op.add_column("jobs", sa.Column("charged_after", sa.BigInteger(), nullable=False, server_default="0"))
     for name in ("cpu_s", "unmeasured_s", "peak_byte_s", "peak_known_s"):
         op.add_column("slots", sa.Column(name, sa.Float(), nullable=False, server_default="0"))
     # Or all earlier work would seem to have used no CPU time.
