@@ -51,6 +51,19 @@ def test_one_of_several_windows_is_cancelled_by_its_start_as_it_is_listed(cluste
     assert left["starts_at"] == time.mktime((2099, 1, 9, 8, 0, 0, 0, 0, -1))
 
 
+def test_a_window_is_changed_by_its_start_as_it_is_listed(cluster, node):
+    cluster.client.maintain(node, start="90m", duration="4h")
+    listed = cluster.rota("nodes", "windows").stdout.splitlines()[1][:19]
+    cluster.client.maintain(node, start=listed, duration="1h")
+    assert [window.ends_at - window.starts_at for window in cluster.client.windows()] == [3_600]
+
+
+def test_doctor_does_not_say_that_a_node_in_maintenance_takes_tasks(cluster, node):
+    cluster.client.maintain(node, start="now", duration="1h", reason="new disks")
+    [finding] = (each for each in cluster.client.doctor() if each.check == "nodes")
+    assert finding.level == "warning" and "new disks" in finding.message
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [

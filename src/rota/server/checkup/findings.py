@@ -22,6 +22,7 @@ from rota.server.service import Service
 
 _FULL_BYTES = 100 << 20
 _LOW_BYTES = 2 << 30
+_OUT_OF_SERVICE = "benched", "drained", "draining", "maintenance"
 _NO_ANSWERS = Answers(None, None, {})
 
 
@@ -121,7 +122,7 @@ def _state(node: _Node) -> Iterator[_Trouble]:
     if not node.live.connected:
         level = Level.WARNING if node.live.record.drain is not Drain.NO else Level.FAULT
         yield _Trouble(level, "not connected", "start the agent there; `rota nodes rm` forgets a node")
-    elif node.state in ("benched", "drained", "draining") and node.why and not node.live.awaits_upgrade:
+    elif node.state in _OUT_OF_SERVICE and node.why and not node.live.awaits_upgrade:
         yield _Trouble(
             Level.FAULT if node.state == "benched" else Level.WARNING, node.why.removeprefix("is ")
         )

@@ -30,7 +30,7 @@ def add(writer: Writer, caller: Caller, asked: AddWindow, now: Now) -> WindowVie
     if window.ends_at <= now.wall:
         raise UsageError("that window is over by the server's clock", "to start at once, write now")
     others = {
-        name: [other for other in node.record.windows if other.starts_at != starts_at]
+        name: [other for other in node.record.windows if not _starts_then(other, starts_at)]
         for name, node in nodes.items()
     }
     for name, kept in others.items():
@@ -63,6 +63,11 @@ def cancel(writer: Writer, caller: Caller, asked: CancelWindows, now: Now) -> li
 
 
 def _at(found: dict[Window, list[LiveNode]], wall: float) -> dict[Window, list[LiveNode]]:
-    """Those that start in that second, which is how they are listed, or else those that are under way then."""
-    starting = {window: nodes for window, nodes in found.items() if abs(window.starts_at - wall) < 1}
+    """Those that start then, or else those that are under way then."""
+    starting = {window: nodes for window, nodes in found.items() if _starts_then(window, wall)}
     return starting or {window: nodes for window, nodes in found.items() if window.covers(wall)}
+
+
+def _starts_then(window: Window, wall: float) -> bool:
+    """To the second, which is how windows are listed."""
+    return abs(window.starts_at - wall) < 1
