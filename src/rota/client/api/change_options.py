@@ -13,7 +13,7 @@ import msgspec
 from rota.errors import UsageError
 from rota.model.cluster.clouds import parse_money
 from rota.model.options import storing
-from rota.model.options.kinds import Duration, Names, node_patterns, texts_of
+from rota.model.options.kinds import Duration, Names, names_in, node_patterns
 from rota.model.options.table import OPTIONS
 from rota.model.units import parse_duration, parse_size
 from rota.wire.alter import Alter
@@ -114,11 +114,6 @@ def _priority(value: Any) -> Any:
     return value
 
 
-def words(value: Names) -> tuple[str, ...]:
-    """With commas or spaces between them, or one in each text."""
-    return tuple(dict.fromkeys(word for text in texts_of(value) for word in text.replace(",", " ").split()))
-
-
 def _clearable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if says_none(value) else parse(value)
 
@@ -140,7 +135,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "max_cpus": ("max_cpus", _clearable(_count)),
     "priority": ("priority", _priority),
     "default": ("is_default", lambda value: value),
-    "alias": ("aliases", lambda value: () if says_none(value) else words(value)),
+    "alias": ("aliases", lambda value: () if says_none(value) else names_in(value)),
     "nodes": ("node_patterns", lambda value: () if says_none(value) else node_patterns(value)),
     "max_mem": ("max_memory_bytes", _clearable(parse_size)),
     "max_gpus": ("max_gpus", _clearable(_count)),

@@ -4,13 +4,12 @@ import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
-from rota.client.api.change_options import words
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.model.cluster.nodes import Drain, parse_reason
 from rota.model.cluster.windows import WindowView
 from rota.model.jobs import begin_times
-from rota.model.options.kinds import node_patterns
+from rota.model.options.kinds import names_in, node_patterns
 from rota.model.units import format_roughly, parse_duration
 from rota.model.views import NodeView
 from rota.wire import api
@@ -88,14 +87,14 @@ class NodeVerbs:
         shell_cpus: int | None = None,
     ) -> list[str]:
         """0 CPUs goes back to what the agent offers, and a label of None is removed. `queue` may name several."""
-        first, *others = (None,) if queue is None else words(queue) or ("",)
+        queues = () if queue is None else names_in(queue) or ("",)  # the server refuses the empty name
         return self._change(
             api.ChangeNodes(
                 list(node_patterns(nodes)),
                 cpus=cpus,
                 labels=dict(labels or {}),
-                queue=first,
-                more_queues=tuple(filter(None, others)),
+                queue=queues[0] if queues else None,
+                more_queues=queues[1:],
                 shell_cpus=shell_cpus,
             )
         )

@@ -9,6 +9,7 @@ from rota.client.transport.connection import Connection
 from rota.errors import UsageError
 from rota.model.cluster.projects import check_project_name, project_name
 from rota.model.cluster.users import check_user_name
+from rota.model.options.kinds import names_in, texts_of
 from rota.model.views import ProjectView
 from rota.wire import api
 
@@ -59,15 +60,13 @@ def _change(options: Mapping[str, Any], *, create: bool = False) -> api.ChangePr
     return change_options.of_queue_or_user(api.ChangeProject, others, ProjectOptions, create=create, **fields)
 
 
-def _users(option: str, given: str | Iterable[str] | None) -> list[str]:
-    """Each text may list several, with commas or spaces between."""
-    texts = [given] if given is None or isinstance(given, str) else list(given)
+def _users(option: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    texts = texts_of("none" if given is None else given)
     if option == "members" and change_options.says_none(texts):
-        return []
-    names = [name for text in texts for name in str(text).replace(",", " ").split()]
-    if not names and (
-        texts or option == "members"
-    ):  # such as an unset variable, which must not open it to all
+        return ()
+    names = names_in(texts)
+    # An unset variable, say, must not open the project to all.
+    if not names and (texts or option == "members"):
         raise UsageError("the list of members is empty", "`--members none` opens a project to everyone")
     for name in names:
         check_user_name(name)

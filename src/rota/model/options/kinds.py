@@ -60,6 +60,11 @@ def _words(value: Any) -> tuple[str, ...]:
     return tuple(filter(None, words))
 
 
+def names_in(value: Names) -> tuple[str, ...]:
+    """With commas or spaces between them, or one in each text. Each is given once."""
+    return tuple(dict.fromkeys(name for text in texts_of(value) for name in text.replace(",", " ").split()))
+
+
 def _switch(value: object) -> bool:
     if value not in (True, False):
         raise UsageError(f"{str(value)[:40]!r} is neither True nor False")
@@ -134,7 +139,7 @@ def node_patterns(nodes: Names | None) -> tuple[str, ...]:
 
             patterns += host_patterns.expand(text)
         else:
-            patterns += text.replace(",", " ").split()
+            patterns += names_in(text)
     return tuple(patterns)
 
 

@@ -13,6 +13,7 @@ import pwd
 import secrets
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -316,15 +317,9 @@ class Auth:
                 raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
             if credential.kind == "user":
                 return self._holder(secret, credential)
-            if credential.kind == "join" or credential.kind in NODE_KINDS:
-                is_join = credential.kind == "join"
-                return Caller(
-                    "join" if is_join else "node",
-                    credential.grant,
-                    credential.node,
-                    hashed(secret),
-                    shared_by_root=secret.startswith(SITE_TOKEN)
-                    if is_join
-                    else credential.kind == "site_node",
-                )
+            caller = partial(Caller, grant=credential.grant, node=credential.node, token=hashed(secret))
+            if credential.kind == "join":
+                return caller("join", shared_by_root=secret.startswith(SITE_TOKEN))
+            if credential.kind in NODE_KINDS:
+                return caller("node", shared_by_root=credential.kind == "site_node")
         raise DeniedError("the server does not know this credential: it was revoked, or has ended")

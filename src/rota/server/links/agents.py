@@ -126,10 +126,8 @@ class Agents:
     def enrolled(self, node: Enrolled) -> None:
         """A node that now runs other people's jobs than before connects again, as that."""
         link = self._links.get(node.name)
-        if link and (link.caller.grant.owner, link.caller.shared_by_root) != (
-            node.owner,
-            node.shared_by_root,
-        ):
+        runs_for = node.owner, node.shared_by_root
+        if link and (link.caller.grant.owner, link.caller.shared_by_root) != runs_for:
             link.drop()
             self._auth.disconnect_logins(node.name)
 

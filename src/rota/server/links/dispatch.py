@@ -116,9 +116,8 @@ class Dispatch:
         spec = self._spec(job.id, node.grant.pool)
         request = job.policy.request_after(slot.allocation.doublings)
         request = replace(request, cpus=slot.allocation.cpus or request.cpus)
-        if (
-            slot.queue != job.policy.queue
-        ):  # its job has moved, and its task may not stay longer than is allowed here
+        if slot.queue != job.policy.queue:
+            # Its job has moved, and its task may not stay longer than is allowed here.
             most_s = self._writer.cluster.queues[slot.queue].record.max_time_s
             request = replace(request, time_s=min(filter(None, (request.time_s, most_s)), default=None))
         batch_compat = spec.program.batch_compat if isinstance(spec.program, Command) else None
