@@ -43,7 +43,8 @@ def test_a_project_is_changed_listed_to_everyone_and_kept_over_a_restart(served)
     with pytest.raises(rota.DeniedError):
         ada.set_project(project.name, max_cpus=None)
 
-    served.client.set_project(project.name, members=["ada"])
+    said = served.rota("projects", "set", project.name, "--member", "ada")
+    assert ", for ada" in said.stdout + said.stderr
     before = ada.projects()
     for words, status, said in (
         (["add", "a/b"], 2, "cannot name a project"),

@@ -57,8 +57,12 @@ def _row(project: ProjectView) -> tuple[object, ...]:
         f"{project.usage_cpu_hours:,.2f}",
         *(held.cpus, f"{held.gpus:g}", held.running_jobs, held.waiting_jobs),
         describe_limits(project.limits) or None,
-        listed(project.members, most=_SHOWN_MEMBERS) or "everyone",
+        _members(project),
     )
+
+
+def _members(project: ProjectView) -> str:
+    return listed(project.members, most=_SHOWN_MEMBERS) or "everyone"
 
 
 def _changes(options: dict[str, Any]) -> Any:
@@ -75,8 +79,7 @@ def add(name: str, as_json: bool, **options: Any) -> None:
     Once there is a project, a job that names an unknown one is refused.
     """
     project = Client().add_project(name, **_changes(options))
-    members = listed(project.members, most=_SHOWN_MEMBERS) or "everyone"
-    report(project, f"added project {project.name}, for {members}", as_json)
+    report(project, f"added project {project.name}, for {_members(project)}", as_json)
 
 
 @projects.command("set")
@@ -90,7 +93,8 @@ def set_(name: str, as_json: bool, **options: Any) -> None:
     if not given(options):
         raise UsageError("there is nothing to set", "--help lists what can be")
     project = Client().set_project(name, **_changes(options))
-    report(project, f"changed project {project.name}", as_json)
+    # With its members, since a first --member closes it to everyone else.
+    report(project, f"changed project {project.name}, for {_members(project)}", as_json)
 
 
 @projects.command()
