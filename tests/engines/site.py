@@ -41,6 +41,10 @@ class Machine(box.Box):
         assert int(got) == status, f"{code}\n{said}"
         return said
 
+    def output(self, user, command):
+        """Without stderr, where a job that is slow to start says why. That is shown if it fails."""
+        return self.run(user, f'exec 3>&1; said=$({command} 2>&1 >&3) || {{ echo "$said"; exit 1; }}')
+
     def json(self, user, command, *, status=0):
         return json.loads(self.run(user, f"{command} --json 2>/dev/null", status=status))
 

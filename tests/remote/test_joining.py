@@ -11,6 +11,8 @@ import time
 import pytest
 from msgspec.structs import replace
 
+import rota
+from rota.agent import main as agent_main
 from rota.wire.addresses import decode_token, encode_token, split_endpoint
 
 from support.clusters import Cluster, alive, gate, lines, pids, until
@@ -62,6 +64,21 @@ def test_joining_again_changes_whose_jobs_a_node_runs_unless_the_token_is_refuse
     until(lambda: fresh.node("far").owner == user)
     (fresh.cwd / "gate").touch()
     assert fresh.client.wait(job).state == "succeeded" and len(lines(fresh.cwd / "pids")) == 1
+
+
+def test_a_token_that_fails_leaves_a_node_as_it_had_joined(fresh):
+    token = fresh.listen()
+    home = fresh.cwd / "home-of-far"
+    joined = agent_main.join(home, "far", token)
+    address = decode_token("join", token)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        elsewhere = replace(address, endpoints=(f"127.0.0.1:{deaf.getsockname()[1]}",))
+        of_another_cluster = replace(address, pin=address.pin[::-1])
+        for wrong in (elsewhere, of_another_cluster):
+            with pytest.raises(rota.UnreachableError):
+                agent_main.join(home, "far", encode_token("join", wrong), patience_s=0)
+            assert agent_main.join(home, "far", None) == joined
 
 
 def test_an_agent_with_a_token_waits_for_its_server(fresh):

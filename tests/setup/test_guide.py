@@ -121,7 +121,7 @@ def drain_by_a_window(lab):
 
     head.run("root", "rota nodes maintain n2 --start 2s --duration 1h --reason 'at once'")
     until(lambda: lab.nodes()["n2"]["state"] == "draining")
-    assert head.run("ada", "rota run -- hostname") == "n1\n"
+    assert head.output("ada", "rota run -- hostname") == "n1\n"
     assert head.run("bob", f"touch gate; rota wait {running} &>/dev/null; cat starts") == "\n"
     until(lambda: lab.nodes()["n2"]["state"] == "maintenance")
     assert head.json("bob", f"rota show {too_long}")["started_at"] is None
@@ -139,7 +139,7 @@ def check_the_usage_report(lab):
         "for job in client.ls()]))"
     )
     of_jobs = defaultdict(list)
-    for project, usage in json.loads(head.run("root", f"/opt/rota/bin/python -c {shlex.quote(code)}")):
+    for project, usage in json.loads(head.output("root", f"/opt/rota/bin/python -c {shlex.quote(code)}")):
         of_jobs[project].append(usage)
     report = {row["project"]: row for row in head.json("root", "rota usage --by project")}
     assert report.keys() == of_jobs.keys()

@@ -123,7 +123,7 @@ def test_services_are_started_where_systemd_runs_and_restarted_only_for_a_change
 
     first = asked("--cpus 1 --no-cgroups")
     assert first == ["enable rota-server", "restart rota-server", "enable rota-agent", "restart rota-agent"]
-    assert bare.run("ada", "rota run -- id -un") == "ada\n"
+    assert bare.output("ada", "rota run -- id -un") == "ada\n"
     assert asked("")[1::2] == ["start rota-server", "start rota-agent"]
     assert asked("--label ssd")[1::2] == ["start rota-server", "restart rota-agent"]
     until(lambda: [(n["cpus"], "ssd" in n["labels"]) for n in bare.json("ada", "rota nodes")] == [(1, True)])
@@ -150,7 +150,7 @@ def test_a_node_for_root_alone_is_found_out_and_mended_under_its_running_task(la
     assert (
         head.run("root", f"touch /home/gate; rota wait {job.strip()} &>/dev/null; cat /home/started") == "\n"
     )
-    assert n1.run("ada", "rota run --node n1 -- id -un") == "ada\n"
+    assert n1.output("ada", "rota run --node n1 -- id -un") == "ada\n"
     if shutil.which("systemd-analyze"):
         assert "rota" not in n1.run("root", f"systemd-analyze verify {AGENT_UNIT} || true")
 
@@ -160,12 +160,12 @@ def test_users_of_a_plain_root_agents_machine_reach_its_cluster_as_themselves(la
     printed = head.run("root", "grep -o 'rota-join-.*' /var/lib/rota/rota-server.log | tail -1").strip()
     n2.run("root", f"{ROTA} agent {printed} --no-cgroups &>/tmp/agent.log & echo $! > /tmp/agent.pid")
     until_up(lab, "n2", owner=None)
-    assert head.run("root", "rota run --node n2 -- id -un") == "root\n"
+    assert head.output("root", "rota run --node n2 -- id -un") == "root\n"
     job = n2.run("ada", f"USER=bob LOGNAME=bob {ROTA} submit --hold -- true 2>&-").strip()
     assert head.json("root", f"rota show {job}")["owner"] == "ada"
     assert "belongs to ada" in n2.run("bob", f"{ROTA} cancel {job}", status=1)
     call = "import os, rota\nwith rota.Executor() as pool: print(pool.submit(os.getuid).result())"
-    assert n2.run("bob", f"/opt/rota/bin/python -c {shlex.quote(call)}") == "2002\n"
+    assert n2.output("bob", f"/opt/rota/bin/python -c {shlex.quote(call)}") == "2002\n"
     assert "a login through the node n2 does not allow" in n2.run("root", f"{ROTA} queues add q", status=1)
 
     n2.run("root", "pid=$(cat /tmp/agent.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
@@ -219,9 +219,9 @@ def test_doctor_names_what_differs_between_the_machines(need):
 
 def test_users_reach_a_server_and_agent_that_root_has_started_with_nothing_set(bare):
     bare.run("root", f"useradd -m -u 2001 ada; {ROTA} server &>/dev/null & echo $! > /tmp/server.pid")
-    bare.run("root", f"{ROTA} agent --no-cgroups &>/tmp/agent.log &")
+    bare.run("root", f"touch /tmp/agent.log; {ROTA} agent --no-cgroups &>/tmp/agent.log &")
     until(lambda: "joined the cluster" in bare.run("root", "cat /tmp/agent.log"))
-    assert bare.run("ada", f"{ROTA} run -- id -un") == "ada\n"
+    assert bare.output("ada", f"{ROTA} run -- id -un") == "ada\n"
     assert "ROTA_HOME=/var/lib/root/" in bare.run("root", f"{ROTA} setup head --dry-run")
     bare.run("root", "pid=$(cat /tmp/server.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
     assert "no server answers" in bare.run("ada", f"{ROTA} doctor", status=1)
@@ -234,3 +234,22 @@ def test_setup_names_a_personal_cluster_and_refuses_an_address_before_it_writes(
     assert "cannot listen on" in bare.run("root", f"{ROTA} setup head --yes --listen 192.0.2.1", status=2)
     assert bare.run("root", WRITTEN) == before
     assert "you have a personal cluster here" in bare.run("root", f"{ROTA} setup head --dry-run 2>&1")
+
+
+def test_the_token_in_the_log_of_a_server_without_systemd_is_for_root_alone(bare):
+    bare.run("root", "mkdir -m 755 /var/lib/rota")
+    bare.set_up(f"{ROTA} setup head")
+    assert "Permission denied" in bare.run("nobody", "cat /var/lib/rota/rota-server.log", status=1)
+
+
+def test_a_node_that_is_in_one_cluster_is_not_set_up_for_a_second(need):
+    need(site)
+    with site.machines("head", "other", "n1") as machines:
+        head, other, n1 = machines.values()
+        first, second = (each.set_up(f"{ROTA} setup head") for each in (head, other))
+        n1.run("root", f"{ROTA} setup node {first} --no-cgroups --yes")
+        said = n1.run("root", f"rota setup node {second} --yes", status=1)
+        assert "n1 is a node of another cluster" in said
+        n1.run("root", f"rm -r {re.search(r'delete (/[^ ;]+)', said)[1].strip()}")
+        n1.set_up(f"rota setup node {second}")
+        until(lambda: [each["state"] for each in other.json("root", "rota nodes")] == ["up"])

@@ -42,10 +42,19 @@ def directory(home: Home, name: str, join_address: Address | None) -> Path | Non
     """Where an enrolled agent keeps its files. Without a token, that of the one earlier enrolment."""
     if join_address:
         return home.path / "joined" / f"{name}.{(join_address.pin or '')[:12]}"
-    found = [path.parent for path in home.path.glob(f"joined/{name}.{'?' * 12}/{_FILE}")]
+    found = list(finished(home, name)) or _begun(home, name)
     if len(found) > 1:
         raise UsageError(f"{name} has joined several clusters", "give the token of the one to run for")
     return found[0] if found else None
+
+
+def finished(home: Home, name: str) -> dict[Path, Enrolment]:
+    """By directory. A token that was refused, or whose server never answered, leaves one that is only begun."""
+    return {root: known for root in _begun(home, name) if (known := _read(root)) and known.name}
+
+
+def _begun(home: Home, name: str) -> list[Path]:
+    return [path.parent for path in home.path.glob(f"joined/{name}.{'?' * 12}/{_FILE}")]
 
 
 def enrol(
@@ -68,7 +77,8 @@ def enrol(
     secret = known.address.secret if known and known.address.secret else secrets.token_urlsafe(32)
     address = replace(join_address, secret=secret)
     enrolment = replace(known, address=address) if known else Enrolment(address)
-    _write(root, enrolment)  # first, in case the reply is lost
+    if not enrolment.name:  # one that has joined keeps its address until the new one has answered
+        _write(root, enrolment)  # first, in case the reply is lost
     started = time.monotonic()
     logged = False
     while True:

@@ -43,6 +43,18 @@ def joined_server(path: Path, name: str) -> str | None:
     return str(enrolment.enrol(root, name, None).address) if root else None
 
 
+def check_in_no_other_cluster(path: Path, name: str, token: str) -> None:
+    """For an agent that will be started without a token, and so could not choose between two."""
+    home = Home(path)
+    wanted = enrolment.directory(home, name, decode_token("join", token))
+    for root, joined in enrolment.finished(home, name).items():
+        if root != wanted:
+            raise RefusedError(
+                f"{name} is a node of another cluster, at {joined.address}, so nothing was changed",
+                f"run `rota nodes rm {joined.name}` there; if that cluster is gone, stop the agent and delete {root}",
+            )
+
+
 def join(
     path: Path, name: str, token: str | None, patience_s: float = math.inf
 ) -> enrolment.Enrolment | None:

@@ -131,15 +131,16 @@ def node(token: str | None, **given: Any) -> None:
     home = _choose_home(given["home"], "agent")
     agent = _service(daemons.agent, home, given)
     name = _node_name(agent)
+    if token:
+        main.check_in_no_other_cluster(home, name, token)
     server = site.server_of(token) if token else main.joined_server(home, name)
     if not server:
         raise UsageError(f"{name} has joined no cluster yet", "give the TOKEN that `rota setup head` prints")
     plan, changed = _plan([agent], server, given)
     if not _agreed(plan, [agent], given):
         return
-    joined = main.join(
-        home, name, token, _JOINING_S
-    )  # first, so that a bad token leaves the machine as it was
+    # First, so that a bad token leaves the machine as it was.
+    joined = main.join(home, name, token, _JOINING_S)
     assert joined
     plan.write()
     _start([agent], [agent] if token else changed)
@@ -252,6 +253,7 @@ def _start(wanted: list[Service], changed: list[Service]) -> None:
     if due:
         click.echo("As root, run this now and at each boot:")
     for service in due:
+        service.make_log()
         click.echo(f"    {service.by_hand()}")
 
 

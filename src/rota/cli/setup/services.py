@@ -67,10 +67,18 @@ class Service:
     def pid(self) -> int | None:
         return site.running(self.home, self.daemon)
 
+    @property
+    def _log(self) -> Path:
+        return self.home / f"{self.name}.log"
+
+    def make_log(self) -> None:
+        """For root alone, since the server prints a token there and others may be able to enter the home."""
+        self._log.touch(0o600)
+
     def by_hand(self) -> str:
         """The shell command that starts it where there is no systemd."""
         command = shlex.join(["setsid", "-f", "env", "-C", "/", f"ROTA_HOME={self.home}", *self.argv])
-        return f"{command} </dev/null >>{shlex.quote(f'{self.home}/{self.name}.log')} 2>&1"
+        return f"{command} </dev/null >>{shlex.quote(str(self._log))} 2>&1"
 
     def check_not_run_by_hand(self) -> None:
         if (pid := self.pid) and not self._is_active():
