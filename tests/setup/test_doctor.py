@@ -6,6 +6,7 @@ import json
 import pytest
 
 from rota.client import doctor
+from rota.host import this_node
 
 from support.clusters import until
 
@@ -34,6 +35,7 @@ def test_it_finds_a_queue_without_nodes_and_a_node_and_a_server_that_have_gone(f
     found = troubles(fresh)
     assert "queue gpu has no node" in found["queues"] and "not connected; start the agent" in found["nodes"]
     fresh.kill("server")
+    until(lambda: not fresh.pid("server"))  # its other threads may hold the lock a moment longer
     assert "has crashed" in troubles(fresh)["server"]
     assert not fresh.pid("server")
 
@@ -46,11 +48,27 @@ def test_a_wrong_login_and_stand_ins_of_a_moved_installation_are_faults(fresh):
     assert "names /gone/" in troubles(fresh, env={"PATH": str(fresh.cwd / "bin")})["stand-ins"]
 
 
+def test_settings_in_the_sites_file_are_faults_since_no_server_reads_them(fresh, tmp_path, monkeypatch):
+    monkeypatch.setattr(this_node, "SITE_SETTINGS", path := tmp_path / "site.toml")
+    path.write_text('server = "/srv/rota"\nlost_after = "1m"\n[resources]\ncuda = "gpus"\n')
+    [finding] = (each for each in fresh.client.doctor() if each.check == "settings")
+    assert finding.level == "fault" and "lost_after, resources" in finding.message
+    assert "/srv/rota/rota.toml" in finding.hint
+
+
+def test_a_slip_in_the_sites_file_stops_no_daemon_that_is_told_its_home(tmp_path, monkeypatch):
+    monkeypatch.setattr(this_node, "SITE_SETTINGS", path := tmp_path / "site.toml")
+    path.write_text("server = /srv/rota")
+    monkeypatch.setenv("ROTA_HOME", str(tmp_path))
+    assert this_node.daemon_home().path == tmp_path
+
+
 @pytest.mark.slow
 def test_wrong_clocks_are_faults(fresh):
     if not (library := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
         pytest.skip("libfaketime is not installed")
-    env = {"LD_PRELOAD": library[0], "FAKETIME": "-2h", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    # Half a minute over two hours, so that a slow answer does not make it 1h59m.
+    env = {"LD_PRELOAD": library[0], "FAKETIME": "-7230", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
     fresh.join("skewed", fresh.listen(), env=env)
     until(lambda: fresh.node("skewed").clock_skew_s)
     assert "skewed: the clock is 2h behind the server's" in troubles(fresh)["clocks"]

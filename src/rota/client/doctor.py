@@ -29,7 +29,7 @@ def examine(connection: Connection, directories: Sequence[str | os.PathLike[str]
     for directory in directories:
         if not os.path.isdir(directory):
             raise UsageError(f"there is no directory {os.fspath(directory)}")
-    found = [*_disks(connection), *_stand_ins(), *_hidden_cluster(connection)]
+    found = [*_disks(connection), *_site_settings(), *_stand_ins(), *_hidden_cluster(connection)]
     try:
         found += _cluster(connection, directories)
     except RotaError as error:
@@ -118,6 +118,20 @@ def _disks(connection: Connection) -> Iterator[Finding]:
             yield Finding("disks", Level.FAULT, what, "make room there")
 
 
+def _site_settings() -> Iterator[Finding]:
+    """The file has the name of the server's own, and is easier to find."""
+    try:
+        settings = this_node.site_settings()
+    except RotaError as error:
+        yield Finding("settings", Level.FAULT, error.message, error.hint)
+        return
+    if unread := [key for key in settings if key != "server"]:
+        named = str(settings.get("server", ""))
+        own = Home.locate(named).settings if os.path.isabs(named) else "rota.toml in the server's ROTA_HOME"
+        what = f"{this_node.SITE_SETTINGS} has {listed(unread)}, but only `server` counts there"
+        yield Finding("settings", Level.FAULT, what, f"the server's settings go in {own}")
+
+
 def _stand_ins() -> Iterator[Finding]:
     """Of the commands that a shell here would run."""
     for dialect in (Dialect.SLURM, Dialect.GRID_ENGINE):
@@ -142,7 +156,6 @@ def _missing_python(stand_in: str) -> str | None:
 
 def _hidden_cluster(connection: Connection) -> Iterator[Finding]:
     personal = site.personal_home()
-    is_shared = not connection.home or connection.home == this_node.machine_home()
-    if personal and is_shared:
+    if personal and (not connection.home or connection.home == this_node.machine_home()):
         what = "you also have a personal cluster running here, whose tasks the shared one knows nothing of"
         yield Finding("server", Level.WARNING, what, f"`ROTA_HOME={personal} rota down` stops it")

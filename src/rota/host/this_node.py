@@ -22,16 +22,20 @@ MACHINE_SOCKET = RUN / "agent.sock"
 _PEOPLE = range(1_000, 2**31)
 
 
-def site_server() -> str | None:
-    """The shared cluster that this machine's admin has named: its home if it runs here, or else its host."""
+def site_settings() -> dict[str, object]:
     if not SITE_SETTINGS.exists():
-        return None
+        return {}
     import tomllib
 
     try:
-        server = tomllib.loads(SITE_SETTINGS.read_text(encoding="utf-8-sig")).get("server")
+        return tomllib.loads(SITE_SETTINGS.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise RefusedError(f"cannot read {SITE_SETTINGS}: {error}") from None
+
+
+def site_server() -> str | None:
+    """The shared cluster that this machine's admin has named: its home if it runs here, or else its host."""
+    server = site_settings().get("server")
     return str(server) if server else None
 
 
@@ -43,9 +47,10 @@ def machine_home() -> Home | None:
 
 def daemon_home(*, of_node: bool = False) -> Home:
     """For a server or an agent that is started by hand. In another home it would begin a new cluster."""
-    named = site_server()
-    has_server = named and os.path.isabs(named)
-    home = machine_home() if (has_server or of_node) and not os.environ.get("ROTA_HOME") else None
+    if os.environ.get("ROTA_HOME"):
+        return Home.locate()
+    has_server = os.path.isabs(site_server() or "")
+    home = machine_home() if has_server or of_node else None
     with contextlib.suppress(OSError):
         if home and home.path.stat().st_uid == os.geteuid():
             return home

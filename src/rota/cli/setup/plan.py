@@ -23,6 +23,7 @@ from rota.model.text import plain
 
 FAMILIES = {"slurm": Dialect.SLURM, "gridengine": Dialect.GRID_ENGINE}
 _TITLES = {Dialect.SLURM: "Slurm", Dialect.GRID_ENGINE: "Grid Engine"}
+_SITE_COMMENT = "# Only that key counts here. The server's settings go in the rota.toml of its home.\n"
 _MARK = re.compile(r"^# Written by `rota setup` \((\w+)\)\..*\n", re.MULTILINE)
 
 
@@ -79,7 +80,7 @@ class Plan:
         """Only that key is ever added, since the file is the admin's too."""
         was = read(site.SITE_SETTINGS)
         line = "" if site.site_server() else tomli_w.dumps({"server": server})
-        self.files.append(File(site.SITE_SETTINGS, line + (was or ""), was))
+        self.files.append(File(site.SITE_SETTINGS, line + (_SITE_COMMENT if was is None else was), was))
 
     def add_rota(self) -> None:
         path = self.bin_dir / "rota"
