@@ -34,9 +34,8 @@ class Look(Struct, frozen=True, tag=True):
     """Does the node have these directories?"""
 
     directories: list[tuple[str, Evidence]]
-    inspect: Inspect | None = (
-        None  # in their place. An older agent passes over it, as it would not a new request
-    )
+    # In their place. An older agent passes over a new field, but could not read a new kind of request.
+    inspect: Inspect | None = None
 
 
 class Deliver(Struct, frozen=True, tag=True):
