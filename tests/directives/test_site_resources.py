@@ -21,6 +21,8 @@ TABLE = site_resources.parse_table(
         "lscratch": "disk: gb",
         "vendor": "label",
         "ib": "label",
+        "ht=false": "label:plain",
+        "rack=0": "label",
         "skylake": "label:cpu=new",
         "a100|h100": "label:big",
         "gpu_type=v100": "nothing",
@@ -48,6 +50,8 @@ def asked(text, table=TABLE):
         ("#$ -l cuda=1,gpu=4", {"gpus": 4}),
         ("#$ -l cuda=4\n#$ -l cuda=1", {"gpus": 1}),
         ("#$ -l vendor=amd,ib=true", {"label": ["vendor=amd", "ib"]}),
+        ("#$ -l ht=False,rack=0", {"label": ["plain", "rack=0"]}),
+        ("#$ -l file=10G\n#$ -l FILE=1G", {"disk": f"{G}B"}),
         ("#$ -l gpu=1,gpu_type=V100", {"gpus": 1}),
         ("#SBATCH --gres=lscratch:10,gpu:1", {"gpus": 1, "disk": f"{10 * G}B"}),
         ("#SBATCH --gres=lscratch:ssd:500M --tmp=24", {"disk": f"{524 * M}B"}),
@@ -89,6 +93,12 @@ def test_a_size_whose_name_speaks_of_memory_is_not_advised_away():
 )
 def test_what_the_scheduler_itself_defines_needs_no_table(text, options):
     assert asked(text, {}) == options
+
+
+@pytest.mark.parametrize("arch", ["!lx-amd64", "lx-arm64|lx-amd64"])
+def test_an_expression_is_not_taken_for_its_last_architecture(arch):
+    with pytest.raises(UsageError, match="arch: this cluster has no such resource"):
+        draft(f"#$ -l arch={arch}")
 
 
 def test_what_is_mapped_to_nothing_is_noted():

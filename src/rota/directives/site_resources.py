@@ -27,7 +27,7 @@ _KEY = "site "  # starts the keys of a `Said` that hold them
 _YES = ("", "true", "yes", "y")
 _NO = ("false", "no", "n")
 _NUMBER = r"[0-9]*\.?[0-9]+"
-_ARCHES = {"x86_64": r".*(amd64|x86_64|x64)", "aarch64": r".*(arm64|aarch64)"}
+_ARCHES = {"x86_64": r"[^!|]*(amd64|x86_64|x64)", "aarch64": r"[^!|]*(arm64|aarch64)"}
 
 
 class Asked(NamedTuple):
@@ -56,7 +56,7 @@ class Mapped:
 
 def collected(key: str, asked: Iterable[Asked]) -> dict[str, tuple[Asked, ...]]:
     """As a parser gives them. A later option with the same `key` replaces these."""
-    return {_KEY + key: tuple(asked)}
+    return {_KEY + key.lower(): tuple(asked)}
 
 
 def of_qsub(name: str, value: str, times: int = 1) -> Asked:
@@ -105,11 +105,15 @@ def with_amounts(said: Said, mapped: Mapped, dialect: Dialect) -> Said:
 
 
 def add(mapped: Mapped, asked: Asked, place: str, table: Mapping[str, str] | None) -> None:
-    entry = table and (table.get(asked.written.lower()) or table.get(asked.name.lower()))
+    of_value = table and asked.value and table.get(asked.written.lower())
+    entry = of_value or (table and table.get(asked.name.lower()))
     target = parse_target(entry) if entry else asked.default
     if not target and table is None:
         mapped.unchecked.append(asked.name[:40])
         return
+    if of_value and target and target.use is Use.LABEL:  # then even 0 and false ask for the label
+        target = Target(Use.LABEL, target.detail or asked.written)
+        asked = asked._replace(value="")
     try:
         _add(mapped, asked, target or _refuse(asked), place)
     except UsageError as error:
