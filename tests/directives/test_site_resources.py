@@ -54,6 +54,7 @@ def asked(text, table=TABLE):
         ("#$ -l file=10G\n#$ -l FILE=1G", {"disk": f"{G}B"}),
         ("#$ -l gpu=1,gpu_type=V100", {"gpus": 1}),
         ("#SBATCH --gres=lscratch:10,gpu:1", {"gpus": 1, "disk": f"{10 * G}B"}),
+        ("#SBATCH --gres=gpu:1\n#SBATCH --gres=lscratch:10", {"gpus": 1, "disk": f"{10 * G}B"}),
         ("#SBATCH --gres=lscratch:ssd:500M --tmp=24", {"disk": f"{524 * M}B"}),
         ("#SBATCH -N 2 --gres=cuda:2,ib:4 --cpus-per-gpu=3", {"gpus": 2, "label": ["ib"]}),
         ("#SBATCH -C 'skylake&ssd' --gres=gpu:a40:1", {"gpus": 1, "label": ["cpu=new", "ssd", "gpu=a40"]}),

@@ -59,6 +59,10 @@ def collected(key: str, asked: Iterable[Asked]) -> dict[str, tuple[Asked, ...]]:
     return {_KEY + key.lower(): tuple(asked)}
 
 
+def keys_in(said: Said) -> list[str]:
+    return [key for key in said.values if key.startswith(_KEY)]
+
+
 def of_qsub(name: str, value: str, times: int = 1) -> Asked:
     """One of -l."""
     return Asked(name, value, _arch(value.lower()) if name in ("arch", "a") else None, times=times)
@@ -77,7 +81,7 @@ def of_gpu_type(label: str) -> Asked:
 
 def map_all(said: Said, get_table: GetTable) -> Mapped:
     mapped = Mapped()
-    for key in (key for key in said.values if key.startswith(_KEY)):
+    for key in keys_in(said):
         for asked in said.get(key):
             add(mapped, asked, said.places[key], get_table())
     return mapped

@@ -278,6 +278,7 @@ def test_qalter_changes_a_waiting_job(cluster, sh):
     assert (view.priority, view.request.time_s, view.request.memory_bytes) == (-5, 90, 200 << 20)
     for options in ("-N other", "-P project", "-verify -p -1"):
         assert "can be changed" in sh(f"qalter {options} {job}", 1)
+    assert "a site's own resources" in sh(f"qalter -l cuda=1 {job}", 1)
     assert "may be for each slot" in sh(f"qalter -pe smp 1 {job}", 1)
     array = sh("qsub -terse -h -t 1-3 -b y true").partition(".")[0]
     assert "only a whole job" in sh(f"qalter -p -1 {array}.2", 1)

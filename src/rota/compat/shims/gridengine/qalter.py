@@ -5,7 +5,7 @@ from typing import cast
 from rota.client.api.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.gridengine import job_names
-from rota.directives import gridengine
+from rota.directives import gridengine, site_resources
 from rota.directives.meaning import Chosen
 from rota.directives.options import Option, Said, one_of
 from rota.errors import UsageError
@@ -48,6 +48,8 @@ def run(words: list[str]) -> int:
     named = _TABLE.parse(words, said, mixed=True)
     if not named or not (said.values or said.idle):
         raise UsageError("give a job, and what to change")
+    if site_resources.keys_in(said):
+        raise UsageError("a site's own resources cannot be changed", "`rota alter` changes what they mean")
     if said.idle or said.values.keys() - _CHANGEABLE:
         raise UsageError(
             "only -p, -q, -l, -pe, -tc, -a and -h can be changed", "delete the job, and submit it again"
