@@ -79,6 +79,14 @@ def test_a_job_with_a_begin_time_starts_then_or_after_the_work_that_is_there(cor
     assert core.why(job).estimated_start == core.now.wall + starts_in_s
 
 
+@pytest.mark.parametrize(("time_s", "starts_in_s"), [(600, 50), (3_600, 3_700)])
+def test_a_job_with_a_begin_time_passes_one_that_waits_if_it_ends_in_time(core, time_s, starts_in_s):
+    core.submit(cpus=3, time_s=3_600)
+    core.submit(cpus=4, time_s=100)
+    job = core.submit(begin_at=core.now.wall + 50, time_s=time_s)
+    assert core.why(job).estimated_start == core.now.wall + starts_in_s
+
+
 def test_a_begin_time_gives_no_estimate_to_a_job_that_waits_for_another_too(core):
     job = core.submit(begin_at=core.now.wall + 50, after=(After(core.submit()),))
     assert core.why(job).estimated_start is None

@@ -221,6 +221,16 @@ def test_the_estimate_of_a_job_that_begins_in_a_window_is_its_end(core):
     assert core.why(job).estimated_start == window.ends_at
 
 
+def test_a_job_with_a_begin_time_does_not_wait_behind_one_that_waits_for_a_window(core):
+    core.join()
+    plan(core, HOUR)
+    core.join("n2")
+    core.submit(cpus=2, time_s=48 * HOUR)
+    core.submit(time_s=48 * HOUR)
+    job = core.submit(time_s=MINUTE, begin_at=core.now.wall + 12)
+    assert core.why(job).estimated_start == core.now.wall + 12
+
+
 def test_why_gives_the_reason_and_the_return_of_a_node_that_is_switched_off(core):
     core.join()
     window = plan(core, 0, reason="new disks")

@@ -66,6 +66,18 @@ def test_only_as_many_tasks_of_a_sweep_are_stopped_as_it_takes_and_they_run_agai
     assert "ada may have 4G of memory and had 10G" in last_ending(core).detail
 
 
+def test_a_stopped_task_waits_until_the_limit_has_room_for_what_it_used(core):
+    sweep = core.submit(2)
+    stopped, kept = grow(core, sweep, 3, 2)
+    his = core.submit(owner="bob", memory_bytes=12 * GIB)
+    core.end(stopped, Ending(Cause.CANCELLED))
+    core.close_slots()
+    assert core.running() == [sweep, his]
+    core.end(kept)
+    core.close_slots()
+    assert sorted(core.running()) == [sweep, his] and not core.job(sweep).tasks.waiting
+
+
 @pytest.mark.parametrize(
     "asked",
     [
@@ -79,6 +91,12 @@ def test_it_runs_on_while_the_excess_keeps_nobody_else_out(core, asked):
     grow(core, core.submit(), 15)
     core.submit(**asked)
     assert not stops(core)
+
+
+def test_why_names_a_limit_once(core):
+    grow(core, core.submit(), 5)
+    [said] = core.why(core.submit()).blockers
+    assert said.message.startswith("ada may have 4G of memory, has 5G")
 
 
 def test_lowering_a_limit_stops_no_task_that_has_stopped_growing(core):

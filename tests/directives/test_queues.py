@@ -40,7 +40,7 @@ def test_an_unknown_queue_means_the_only_one_and_is_refused_among_several(line):
     (note,) = made.meaning.notes
     assert (made.submission.policy.queue, made.submission.policy.constraints.nodes) == ("main", ())
     assert note.startswith("job.sh, line 2: there is no queue") and note.endswith("main, the only one")
-    with pytest.raises(NotFoundError, match=r"line 2: there is no queue.*--queue overrules.*--alias"):
+    with pytest.raises(NotFoundError, match=r"line 2: there is no queue.*--queue` overrules.*--alias"):
         draft(line, [*ONE, queue("other")])
 
 
@@ -114,7 +114,7 @@ def test_the_refusal_of_a_project_names_its_line(fresh):
     script = fresh.script("#SBATCH -c 1\n#SBATCH -A other\ntrue", "job.sh")
     for options in ((), ("--dry-run",)):
         said = fresh.rota("submit", *options, script, status=1).stderr
-        assert "job.sh, line 2: there is no project 'other'" in said and "--project overrules" in said
+        assert "job.sh, line 2: there is no project 'other'" in said and "--project` overrules" in said
     assert fresh.json("submit", "--project", "lab", script)["project"] == "lab"
     large = fresh.script("#SBATCH -c 999\n#SBATCH -A Lab\ntrue", "large.sh")
     assert "--project" not in fresh.rota("submit", large, status=1).stderr

@@ -65,3 +65,11 @@ def test_a_closed_terminal_is_not_taken_for_detaching(cluster, stand_ins):
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), terminal.near)
         until_cancelled(cluster, job)
+
+
+def test_srun_says_at_a_terminal_why_it_waits(cluster, stand_ins):
+    with Terminal(cluster, "-H", "-J", "told", "echo", "ran", program=[stand_ins / "srun"]) as terminal:
+        terminal.shows("queued and waiting for resources").shows("held")
+        cluster.client.release(named(cluster, "told"))
+        terminal.shows("ran")
+        assert terminal.exit_status() == 0

@@ -216,6 +216,7 @@ def down(cancel: bool, machines: bool, as_json: bool) -> None:
     """Stop the server and its agents.
 
     Nothing is lost: running tasks finish, and waiting ones start when the cluster is next used.
+    An agent that joined with a token stays, and waits for the server.
     """
     result = Client().down(cancel=cancel, machines=machines)
     if as_json:

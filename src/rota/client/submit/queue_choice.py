@@ -44,7 +44,8 @@ def choose(asked: str, place: str, cluster: Lookups, policy: JobPolicy, *, has_p
         return Choice(usable[0].name, f"{at}{lacking}, so the job goes to {usable[0].name}, the only one")
     hint = f"the queues are {', '.join(queue.name for queue in cluster.queues[:_SHOWN])}"
     if place:
-        hint += "; --queue overrules the script, an admin can give a queue that name with `rota queues set --alias`"
+        hint += "; `rota submit --queue` overrules the script"
+        hint += ", an admin can give a queue that name with `rota queues set --alias`"
         hint += ", and --on slurm or --on gridengine runs it on the site's own scheduler"
     raise NotFoundError(at + lacking, hint)
 

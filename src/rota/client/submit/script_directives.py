@@ -172,11 +172,15 @@ def _suspects(made: Draft) -> Iterator[tuple[str, JobPolicy, str]]:
     from rota.directives.site_resources import NOTHING, for_an_admin
 
     policy = made.submission.policy
-    yield "project", replace(policy, project=None), "--project overrules the script"
+    yield "project", replace(policy, project=None), "`rota submit --project` overrules the script"
     for label, resource in made.meaning.label_resources.items() if made.meaning else ():
         others = tuple(each for each in policy.constraints.labels if each != label)
         without = replace(policy, constraints=replace(policy.constraints, labels=others))
-        yield "label", without, f"--label overrules the script, or {for_an_admin(resource, NOTHING)}"
+        yield (
+            "label",
+            without,
+            f"`rota submit --label` overrules the script, or {for_an_admin(resource, NOTHING)}",
+        )
 
 
 def _is_cause(error: RotaError, policy: JobPolicy, without: JobPolicy, cluster: Lookups) -> bool:

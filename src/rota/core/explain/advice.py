@@ -115,8 +115,7 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
                 f"or run job {reason.waiter} with less, or with fewer tasks at once"
             )
         case reasons.OverLimit() if reason.needed <= reason.limit:
-            whose = f" of {reason.user}'s" if reason.user else ""
-            return f"ending another job{whose} frees capacity under the limit, which an admin can raise"
+            return f"ending another job {_under(reason)} frees capacity under the limit, which an admin can raise"
         case reasons.OverLimit(limit=0):
             return "only an admin can raise the limit"
         case reasons.OverLimit() if job.groups.next.request.node_count > 1:
@@ -131,6 +130,12 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
             if gap_s := _round_down(free_at - plan.now.wall):
                 return f"{_alter(job, f'--time {format_duration(gap_s)}')} fits it on {node} before job {other} starts"
     return None
+
+
+def _under(limit: reasons.OverLimit) -> str:
+    if limit.user:
+        return f"of {limit.user}'s"
+    return f"of project {limit.project}" if limit.project else f"in queue {limit.queue}"
 
 
 def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, JobPolicy]]:

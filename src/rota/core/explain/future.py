@@ -1,6 +1,7 @@
 """Some nodes as a start estimate imagines them, from one expected end to the next."""
 
 import heapq
+import math
 from collections import deque
 from itertools import count
 from typing import NamedTuple
@@ -70,8 +71,12 @@ class Future:
                 end = _End(self.at + task_s, next(self._numbers), node, job.record.id, allocation)
                 heapq.heappush(self._ends, end)
 
+    @property
+    def next_end_at(self) -> float:
+        return self._ends[0].at if self._ends else math.inf
+
     def wait_until(self, at: float) -> None:
-        while self._ends and self._ends[0].at <= at:
+        while self.next_end_at <= at:
             self.advance()
         self.at = max(at, self.at)
 

@@ -3,9 +3,11 @@
 The time comes from playing the queue forward. The tasks that are ahead start in order, each as soon as enough of
 the running ones are expected to have ended. A job at its `max_running` is taken to keep its slots to its end.
 A task that misses the last start before a maintenance window waits for its end, and lets shorter ones pass.
+A job with a begin time starts then if it fits, and would end before the first that is still waiting can start.
 """
 
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -208,6 +210,7 @@ def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJ
             future.expect(slot, end)
     line = deque([*(other for other in ahead for _ in range(other.tasks.counts[Phase.READY])), job])
     passed: list[LiveJob] = []
+    backfill_ends_at = math.inf  # if it started at its begin time, before a job that still waits then
     while True:
         if future.is_too_late(job):  # so it passes nobody after all
             line.extendleft(reversed(passed))
@@ -221,7 +224,14 @@ def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJ
         elif chosen := future.places(each):
             if each is job:
                 return future.at
+            if backfill_ends_at <= future.at:
+                return begin_at
+            backfill_ends_at = math.inf
             future.start(line.popleft(), chosen, runtime_estimates.cautious_task_s(plan.cluster, each))
+        elif future.at < begin_at < future.next_end_at:
+            future.wait_until(begin_at)
+            if plan.queue_of(each).record.policy is not QueuePolicy.FIFO and future.places(job):
+                backfill_ends_at = begin_at + (job.groups.next.request.time_s or math.inf)
         elif not future.advance():
             return None
 

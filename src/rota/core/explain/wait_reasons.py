@@ -147,7 +147,7 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
     said: set[Reason] = {replace(reason, waiter=None) for reason in stuck}
     limits = _of_limits(cluster, job)
     yield from sorted(limits - said, key=str)
-    said |= limits
+    said |= set(map(_gist, limits))
     for name in job.groups.awaited_nodes():
         if name not in cluster.nodes or not cluster.nodes[name].connected:
             yield reasons.Unavailable(name, "is not connected, and calls are pinned to it")
@@ -175,12 +175,17 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
     nodes.sort(key=lambda node: -capacity.free_cpus(node, node.taken))
     for node in nodes:
         for reason in on_node(cluster, job, node):
-            if reason not in said:
-                said.add(reason)
+            if said.isdisjoint((reason, _gist(reason))):
+                said.add(_gist(reason))
                 yield _with_holders(reason, node, job) if isinstance(reason, reasons.NoCapacity) else reason
     yield from (reason for reason in of_pools if reason.state in ("full", "unfit"))
     if not said and job.can_start and not has_claimed:  # so a job ahead of it has
         yield reasons.Vacating()
+
+
+def _gist(reason: Reason) -> Reason:
+    """A limit is named once, though what a task needs of it differs from node to node."""
+    return replace(reason, needed=0) if isinstance(reason, reasons.OverLimit) else reason
 
 
 def _away_on_purpose(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:

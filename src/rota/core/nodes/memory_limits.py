@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from rota.core.fit import capacity, feasibility, limit_checks
 from rota.core.fit.holdings import Holdings
 from rota.core.jobs import recalls, retries
+from rota.core.nodes import unbooked_memory
 from rota.core.state.cluster import Cluster
 from rota.core.state.holders import Scope
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
@@ -67,6 +68,7 @@ def _stop(cluster: Cluster, slot: LiveSlot, limit: OverLimit) -> None:
     policy = job.record.policy
     fits_alone = sum(part.counted.memory_bytes for part in leader.parts) <= limit.limit
     if fits_alone and policy.rerun and not policy.interactive:
+        unbooked_memory.expect_again(cluster, slot)
         retries.requeue(cluster, job, [range(task, task + 1)])
     else:
         recalls.repeat(cluster, leader)

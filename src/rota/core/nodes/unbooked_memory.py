@@ -39,3 +39,10 @@ def learn(cluster: Cluster, slot: LiveSlot, cause: Cause) -> None:
     cluster.expect_memory(slot, min(slot.job.last_needed_bytes, needed_bytes))
     slot.job.last_needed_bytes = needed_bytes
     slot.peak_bytes = 0
+
+
+def expect_again(cluster: Cluster, slot: LiveSlot) -> None:
+    """For a task that is stopped for its size, and would otherwise start again at once."""
+    job = slot.job
+    job.last_needed_bytes = max(slot.peak_bytes, slot.counted.memory_bytes)
+    cluster.expect_memory(slot, max(job.expected_bytes, job.last_needed_bytes))

@@ -2,10 +2,8 @@
 
 import os
 import sys
-import time
 
 from rota.client.api.client import Client
-from rota.client.notices import tell
 from rota.client.terminal import interactive
 from rota.compat.shims import attending, submitting
 from rota.directives import slurm
@@ -32,8 +30,6 @@ _VARIABLES = {
     for name, option in slurm.VARIABLES.items()
     if option in _TABLE.options
 }
-_FIRST_LOOK_S = 0.02
-_LONGEST_LOOK_S = 1
 
 
 def run(words: list[str]) -> int:
@@ -52,16 +48,5 @@ def run(words: list[str]) -> int:
 
 def _announce(client: Client, job: JobView) -> None:
     """Scripts and editors wait for this line, and take the id from it."""
-    pause_s = _FIRST_LOOK_S
-    has_told = False
-    while not (view := client.show(job)).started_at:
-        if view.state.finished:
-            tell(f"job {job.id} never started: {view.message or view.state}")
-            return
-        if view.reason and not has_told:
-            print(f"salloc: Pending job allocation {job.id}", file=sys.stderr)
-            tell(f"job {job.id} has not started: {view.message}")
-            has_told = True
-        time.sleep(pause_s)
-        pause_s = min(pause_s * 2, _LONGEST_LOOK_S)
-    print(f"salloc: Granted job allocation {job.id}", file=sys.stderr)
+    if attending.await_start(client, job, f"salloc: Pending job allocation {job.id}"):
+        print(f"salloc: Granted job allocation {job.id}", file=sys.stderr)

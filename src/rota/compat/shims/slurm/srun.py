@@ -1,13 +1,17 @@
 """`srun` outside a job, where it makes one."""
 
+import sys
+
 from msgspec.structs import replace
 
+from rota.client.api.client import Client
 from rota.client.submit.drafts import Draft
 from rota.compat.shims import attending, submitting
 from rota.compat.shims.slurm import srun_options
 from rota.directives.options import Said
 from rota.errors import UsageError
 from rota.model.jobs.dialects import STEP_MARKER, Dialect
+from rota.model.views import JobView
 
 
 def _of_step(made: Draft, said: Said) -> list[str]:
@@ -33,4 +37,9 @@ def run(words: list[str]) -> int:
         )
     else:  # the job's command is a step, which takes its size from the job
         made.change_command(argv=("srun", *_of_step(made, said), "--", *command))
-    return attending.attend(made, terminal="terminal" in said)
+    announces = sys.stderr.isatty() and not said.values.keys() & {"terminal", "quiet"}
+    return attending.attend(made, terminal="terminal" in said, once_sent=_announce if announces else None)
+
+
+def _announce(client: Client, job: JobView) -> None:
+    attending.await_start(client, job, f"srun: job {job.id} queued and waiting for resources")
