@@ -1,10 +1,11 @@
-"""Cancelling a job when its client ends, even by SIGKILL. The guard is a child that waits for the end of a pipe."""
+"""Cancelling a job when its client ends, even by SIGKILL."""
 
 import contextlib
 import os
-import signal
 from collections.abc import Iterator
+from functools import partial
 
+from rota.client.background.guard import Guard
 from rota.client.transport.connection import Connection
 from rota.errors import UnreachableError
 from rota.model.views import JobView
@@ -17,35 +18,20 @@ def cancelled_if_abandoned(connection: Connection, key: str) -> Iterator[None]:
 
     Enter it before there are threads, since it forks.
     """
-    reader, writer = os.pipe()
-    if not (guard := os.fork()):
-        try:
-            os.close(writer)
-            _guard(reader, connection, key)
-        finally:
-            os._exit(0)
-    os.close(reader)
-    os.setpgid(guard, guard)  # `timeout` and workflow tools kill a whole group
-
-    def dismiss() -> None:
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):  # SIGCHLD may be ignored
-            os.kill(guard, signal.SIGKILL)
-            os.waitpid(guard, 0)
-
+    guard = Guard(partial(_cancel_at_the_end, connection, key))
+    os.setpgid(guard.pid, guard.pid)  # `timeout` and workflow tools kill a whole group
     try:
         yield
     except UnreachableError:  # an outage stops no task
-        dismiss()
+        guard.dismiss()
         raise
     else:
-        dismiss()
+        guard.dismiss()
     finally:
-        os.close(writer)
+        os.close(guard.writer)
 
 
-def _guard(reader: int, connection: Connection, key: str) -> None:
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+def _cancel_at_the_end(connection: Connection, key: str, reader: int) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in {0, 1, 2} - {reader}:  # or whoever reads the client's output would wait for the guard too
         os.dup2(nowhere, stream)

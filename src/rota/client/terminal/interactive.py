@@ -17,6 +17,7 @@ from enum import Enum, auto
 from typing import Any
 
 from rota.client.api import interrupts
+from rota.client.background.guard import Guard
 from rota.client.notices import tell
 from rota.client.submit.drafts import Draft
 from rota.client.terminal.attachment import Attachment, Broken, Output
@@ -222,24 +223,18 @@ def _guarded() -> Iterator[Any]:
         yield lambda undo: None
         return
     modes = termios.tcgetattr(0)
-    reader, writer = os.pipe()
-    if not (guard := os.fork()):
-        try:
-            os.close(writer)
-            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTTOU):
-                signal.signal(number, signal.SIG_IGN)
-            undo = None
-            with open(reader, "rb") as told:
-                for line in told:
-                    undo = line[:-1]
-            if undo is not None:
-                _restore(modes, undo)
-        finally:
-            os._exit(0)
-    os.close(reader)
+
+    def restore_at_the_end(reader: int) -> None:
+        undo = None
+        with open(reader, "rb") as told:
+            for line in told:
+                undo = line[:-1]
+        if undo is not None:
+            _restore(modes, undo)
+
+    guard = Guard(restore_at_the_end)
     try:
-        yield lambda undo: os.write(writer, undo)
+        yield lambda undo: os.write(guard.writer, undo)
     finally:
-        os.kill(guard, signal.SIGKILL)
-        os.waitpid(guard, 0)
-        os.close(writer)
+        guard.dismiss()
+        os.close(guard.writer)
