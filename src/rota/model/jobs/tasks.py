@@ -158,9 +158,7 @@ class StopReason(StrEnum):
     PEER_FAILED = "peer_failed"  # it has ended otherwise, on any other of its nodes
     NODE_ENDS = "node_ends"  # its pool's engine is about to take the machine back
     TIME_LIMIT = "time_limit"
-    OUT_OF_MEMORY = (
-        "out_of_memory"  # it is over its own limit or its owner's, or the kernel has killed part of it
-    )
+    OUT_OF_MEMORY = "out_of_memory"  # it is over a limit, or the kernel has killed part of it
     EVICTED = "evicted"  # its node is short of memory
 
 
